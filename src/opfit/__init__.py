@@ -1,0 +1,1 @@
+"""Make ONNX models fit edge accelerators, and prove the result."""

@@ -1,0 +1,80 @@
+"""Counting multiply-adds and bytes. An open size counts as 1."""
+
+from __future__ import annotations
+
+import math
+
+from opfit.graph.ir import Node, Value
+from opfit.graph.schemas import split_op
+
+
+def sizes(value: Value | None) -> tuple[int, ...]:
+    if value is None or value.dims is None:
+        return ()
+    return value.shape if value.static else tuple(d if type(d) is int else 1 for d in value.dims)
+
+
+def elements(value: Value | None) -> int:
+    return math.prod(sizes(value))
+
+
+def byte_count(value: Value) -> int:
+    return elements(value) * value.dtype.itemsize
+
+
+def macs(node: Node) -> int:
+    """The multiply-adds of a node, with those of one pass through its subgraphs."""
+    inputs, y = node.inputs, node.y
+    match split_op(node.op)[1]:
+        case "Conv" | "ConvInteger" | "FusedConv" | "DeformConv":
+            return elements(y) * math.prod(sizes(inputs[1])[1:])
+        case "QLinearConv":
+            return elements(y) * math.prod(sizes(inputs[3])[1:])
+        case "ConvTranspose":
+            return elements(node.x) * math.prod(sizes(inputs[1])[1:])
+        case "MatMul" | "MatMulInteger" | "QLinearMatMul" | "MatMulIntegerToFloat" | "MatMulNBits":
+            return elements(y) * _last(node.x)
+        case "DynamicQuantizeMatMul" | "FusedMatMul":
+            return elements(y) * _last(node.x)
+        case "Gemm" | "FusedGemm" | "QGemm":
+            return elements(node.x) * _last(y)
+        case "Einsum" if len(inputs) > 1:
+            return _einsum_macs(node)
+        case "LSTM" | "GRU" | "RNN":
+            steps = math.prod(sizes(node.x)[:2])
+            return steps * (elements(inputs[1]) + elements(inputs[2]))
+        case "Attention" | "MultiHeadAttention" | "GroupQueryAttention":
+            return _attention_macs(node)
+        case "ReduceSum" | "ReduceMean" if product := node.x.made_by("Mul"):
+            is_outer = elements(node.x) > max(map(elements, product.inputs))
+            return elements(node.x) if is_outer else 0
+        case "If":
+            return max(sum(map(macs, body.graph.nodes)) for body in node.bodies)
+        case "Loop" | "Scan":
+            return sum(macs(inner) for body in node.bodies for inner in body.graph.nodes)
+    return 0
+
+
+def _last(value: Value) -> int:
+    return math.prod(sizes(value)[-1:])
+
+
+def _einsum_macs(node: Node) -> int:
+    terms = node["equation"].replace(" ", "").partition("->")[0].split(",")
+    extent: dict[str | int, int] = {}
+    for term, operand in zip(terms, node.inputs):
+        before, _, after = term.partition("...")
+        shape = sizes(operand)
+        labels = [*before, *reversed(range(len(shape) - len(before) - len(after))), *after]
+        for label, size in zip(labels, shape):
+            extent[label] = max(extent.get(label, 1), size)
+    return math.prod(extent.values())
+
+
+def _attention_macs(node: Node) -> int:
+    query, key = node.x, node.input(1)
+    if node.op == "com.microsoft::Attention":  # Its second input is the joined projection.
+        tokens = math.prod(sizes(query)[:-1])
+        return tokens * elements(key) + 2 * elements(node.y) * math.prod(sizes(query)[1:2])
+    present = node.outputs[1] if len(node.outputs) > 1 else key or query
+    return (elements(query) + elements(node.y)) * math.prod(sizes(present)[-2:-1])

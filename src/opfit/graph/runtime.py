@@ -1,0 +1,66 @@
+"""Running models in onnxruntime, exactly as they are written."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from opfit.graph.encode import lowest_opset
+from opfit.graph.ir import Array, Graph
+from opfit.graph.save import to_proto
+
+_FATAL_ONLY = 4
+_LEAST_OPSET = 17
+
+
+class RunError(Exception):
+    """onnxruntime could not load or run a model."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(" ".join(str(error).rpartition("Status Message: ")[2].split()))
+
+
+class Session:
+    """A loaded model, with graph optimizations off so that they can hide nothing."""
+
+    def __init__(self, model: Path | bytes, data_folder: Path | None = None) -> None:
+        """`data_folder` holds the external data of a model that is given as bytes."""
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        import onnxruntime  # Late: it is slow to import, and reads the line above as it does.
+
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.log_severity_level = _FATAL_ONLY
+        options.enable_mem_pattern = False  # Planning it is quadratic on wide graphs.
+        options.add_session_config_entry("session.disable_prepacking", "1")  # Keeps weights mapped.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if data_folder:
+            key = "session.model_external_initializers_file_folder_path"
+            options.add_session_config_entry(key, str(data_folder))
+        try:
+            self._session = onnxruntime.InferenceSession(
+                model, options, ["CPUExecutionProvider"], enable_fallback=False
+            )
+        except Exception as error:  # onnxruntime's errors share no base class.
+            raise RunError(error) from None
+        self.input_names: list[str] = [entry.name for entry in self._session.get_inputs()]
+        self.output_names: list[str] = [entry.name for entry in self._session.get_outputs()]
+
+    @classmethod
+    def of(cls, graph: Graph) -> Session:
+        """A session for a graph of under 2 GB that has not been written."""
+        return cls(to_proto(graph, lowest_opset(graph, _LEAST_OPSET)).SerializeToString())
+
+    def run(self, tensors: Mapping[str, Array]) -> dict[str, Array]:
+        """All outputs, by name. Tensors that the model does not take are ignored."""
+        try:
+            results = self._session.run(None, {name: tensors[name] for name in self.input_names})
+        except Exception as error:
+            raise RunError(error) from None
+        return dict(zip(self.output_names, results))
+
+    def output_types(self) -> list[tuple[str, list[Any]]]:
+        """What onnxruntime infers for each output: "tensor(float)" and the dimensions."""
+        return [(entry.type, entry.shape) for entry in self._session.get_outputs()]

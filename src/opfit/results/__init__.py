@@ -1,0 +1,1 @@
+"""The typed results that the API returns and the command line renders."""

@@ -1,0 +1,58 @@
+"""What `fit` did."""
+
+from __future__ import annotations
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from opfit.results.check import CheckResult
+from opfit.results.quantization import Quantization
+from opfit.results.verification import Verification
+
+Exactness: TypeAlias = Literal["exact", "rounding", "conditional", "approximate"]
+"""Bit for bit; equal over the reals; equal under a stated condition; deliberately different."""
+
+
+class AppliedRewrite(Struct, frozen=True):
+    name: str
+    summary: str
+    exactness: Exactness
+    condition: str | None
+    nodes: tuple[str, ...]
+    """The user's nodes that it was applied to."""
+
+
+class HostNodes(Struct, frozen=True):
+    """Nodes that stay on the host for one reason."""
+
+    reason: str
+    ops: tuple[str, ...]
+    nodes: tuple[str, ...]
+
+
+class FitResult(Struct, frozen=True):
+    model: str
+    target: str
+    precision: str
+    directory: str | None
+    """The folder that was written, or None after a failure."""
+    failure: str | None
+    """Why the answer is no: verification or the accuracy floor failed, or nothing was placed."""
+    next_step: str
+    fits: bool
+    """One accelerator stage, at most 1% of the work on the host, at most 25% more work."""
+    before: CheckResult
+    after: CheckResult
+    """The check of the stages as written. `after.placement` has them in the order of the plan."""
+    work_growth: float
+    """0.1 is a tenth more multiply-adds."""
+    rewrites: tuple[AppliedRewrite, ...]
+    host_nodes: tuple[HostNodes, ...]
+    blamed: tuple[str, ...]
+    """Rewrites that verification caught changing the outputs. The result was made without them."""
+    verification: Verification | None
+    """Of the exact rewrites. None under `verify=False`."""
+    approximation: Verification | None
+    """The stages against the original, where approximate rewrites were applied."""
+    quantization: Quantization | None

@@ -1,0 +1,53 @@
+"""Where a model's nodes run."""
+
+from __future__ import annotations
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+Device: TypeAlias = Literal["host", "accelerator"]
+Verdict: TypeAlias = Literal["ok", "slow", "risky", "unknown", "wrong", "unsupported"]
+
+
+class StageSummary(Struct, frozen=True):
+    """One stage. Bytes are None where a shape is open."""
+
+    device: Device
+    nodes: int
+    macs: int
+    input_bytes: int | None
+    output_bytes: int | None
+
+
+class NodeRecord(Struct, frozen=True):
+    """One node, for pictures and look-ups."""
+
+    name: str
+    op: str
+    stage: int
+    verdict: Verdict
+    engine: str | None
+    macs: int
+    producers: tuple[int, ...]
+    """Positions in `Placement.nodes`."""
+    signature: str
+    """Input and output types and shapes, for display."""
+    origins: tuple[str, ...] = ()
+    rewrites: tuple[str, ...] = ()
+
+
+class Placement(Struct, frozen=True):
+    """How a model breaks into stages on a target. `macs` counts multiply-adds."""
+
+    stages: tuple[StageSummary, ...]
+    accelerator_stages: int
+    macs: int
+    share: float
+    """The accelerator's share of the multiply-adds, or of the nodes in a model that has none."""
+    share_by_engine: dict[str, float]
+    border_bytes: int | None
+    """What goes into and out of the accelerator stages."""
+    estimated: bool
+    """Some shapes are open, and each open size was counted as 1."""
+    nodes: tuple[NodeRecord, ...]
