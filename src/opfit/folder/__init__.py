@@ -1,0 +1,1 @@
+"""The folder that `fit` writes and `run` reads."""

@@ -1,0 +1,1 @@
+"""Real inputs, read one sample at a time."""

@@ -1,0 +1,144 @@
+"""Image files as samples."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
+
+import numpy as np
+
+from opfit.errors import OpfitError, suggest
+from opfit.graph.ir import FLOATS, Array, Dim, Value
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Resize: TypeAlias = Literal["stretch", "crop", "letterbox"]
+Channels: TypeAlias = Literal["rgb", "bgr"]
+Layout: TypeAlias = Literal["nchw", "nhwc"]
+
+SUFFIXES = frozenset(
+    {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+)
+# Named, so that a file with a false suffix never reaches a decoder that runs another program.
+_FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
+_MODES: dict[Dim, str] = {1: "L", 3: "RGB", 4: "RGBA"}
+_LETTERBOX_GREY = "#727272"
+
+
+@dataclass(frozen=True, slots=True)
+class ImageOptions:
+    """How an image becomes a tensor: `(pixel - mean) * scale`, with pixels from 0 to 255."""
+
+    resize: Resize = "stretch"
+    """To the input's size: distort it, keep its centre, or pad it with grey."""
+    mean: Sequence[float] = (0.0,)
+    """One number, or one for each channel in the model's order. So is `scale`."""
+    scale: Sequence[float] | None = None
+    """By default 1/255 for a float input and 1 for an integer one."""
+    channels: Channels = "rgb"
+    layout: Layout | None = None
+    """By default, channels are on the first of the two axes that has a size of 1, 3 or 4."""
+
+    def __post_init__(self) -> None:
+        for name, kind in (("resize", Resize), ("channels", Channels), ("layout", Layout)):
+            given = getattr(self, name)
+            if given is not None and given not in get_args(kind):
+                raise OpfitError(f"{given!r} is no image {name}.", suggest(given, get_args(kind)))
+
+
+class ImageDecoder:
+    """Turns image files into one input. An open height or width is the first image's."""
+
+    def __init__(self, declared: Value, options: ImageOptions, first: Path) -> None:
+        dims = (None,) * 4 if declared.dims is None else declared.dims
+        layout = options.layout or _layout(dims)
+        self._channels_last = layout == "nhwc"
+        sizes = [dim if isinstance(dim, int) else None for dim in dims[-3:]]
+        if (
+            len(dims) not in (3, 4)
+            or not layout
+            or sizes[-self._channels_last] not in (None, *_MODES)
+        ):
+            raise OpfitError(
+                f"Input {declared.name!r} has the shape {list(dims)}, which is not an image's.",
+                "Give the image layout if it is one; otherwise pass .npy or .npz samples.",
+            )
+        channels = sizes.pop(-self._channels_last) or 3
+        self._mode = _MODES[channels]
+        height, width = sizes
+        if not height or not width:
+            own = _open(first, self._mode)
+            height, width = height or own.height, width or own.width
+        self._size = width, height
+        self._options = options
+        self._dtype = declared.dtype
+        self._mean = _for_each_channel("mean", options.mean, channels)
+        scale = (
+            (1 / 255 if declared.dtype in FLOATS else 1,)
+            if options.scale is None
+            else options.scale
+        )
+        self._scale = _for_each_channel("scale", scale, channels)
+        batch = [dim if isinstance(dim, int) else 1 for dim in dims[:-3]]
+        plane = (height, width, channels) if self._channels_last else (channels, height, width)
+        self.shape = (*batch, *plane)
+        """A fixed batch of several is filled with copies of the one image."""
+
+    def decode(self, path: Path) -> Array:
+        pixels = np.atleast_3d(np.asarray(self._resized(_open(path, self._mode)), np.float32))
+        if self._options.channels == "bgr":
+            pixels[..., :3] = pixels[..., :3][..., ::-1]
+        pixels = (pixels - self._mean) * self._scale
+        if self._dtype.kind in "iu":
+            pixels, limits = np.rint(pixels), np.iinfo(self._dtype)
+            if pixels.min() < limits.min or pixels.max() > limits.max:
+                raise OpfitError(
+                    f"The pixels of {str(path)!r} do not fit the input's type, {self._dtype}.",
+                    "Give an image mean and scale that bring them into its range.",
+                )
+        arranged = pixels if self._channels_last else pixels.transpose(2, 0, 1)
+        return np.broadcast_to(arranged, self.shape).astype(self._dtype, order="C")
+
+    def _resized(self, image: Image) -> Image:
+        from PIL import ImageOps
+        from PIL.Image import Resampling
+
+        if self._options.resize == "crop":
+            return ImageOps.fit(image, self._size, Resampling.BILINEAR)
+        if self._options.resize == "letterbox":
+            return ImageOps.pad(image, self._size, Resampling.BILINEAR, _LETTERBOX_GREY)
+        return image.resize(self._size, Resampling.BILINEAR)
+
+
+def _layout(dims: Sequence[Dim]) -> Layout | None:
+    if len(dims) < 3:
+        return None
+    return "nchw" if dims[-3] in _MODES else "nhwc" if dims[-1] in _MODES else None
+
+
+def _for_each_channel(what: str, given: Sequence[float], channels: int) -> Array:
+    numbers = np.asarray(given, np.float32).ravel()
+    if numbers.size not in (1, channels) or not np.isfinite(numbers).all():
+        raise OpfitError(
+            f"{numbers.tolist()} is no image {what} for {channels} channels.",
+            "Give one finite number, or one for each channel.",
+        )
+    return numbers
+
+
+def _open(path: Path, mode: str) -> Image:
+    from PIL import Image, ImageOps
+
+    try:
+        with Image.open(path, formats=_FORMATS) as stored:
+            image = ImageOps.exif_transpose(stored)
+            if image.mode.startswith("I;16"):  # Converting would clip these, not scale them.
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            return image.convert(mode)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise OpfitError(
+            f"Cannot read the image {str(path)!r}: {error}.", "Mend it or take it out."
+        ) from None

@@ -1,0 +1,182 @@
+"""Samples from files, folders or memory, as one lazy sequence."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any, TypeAlias, overload
+
+import numpy as np
+
+from opfit.errors import OpfitError
+from opfit.graph.ir import Array, Value
+from opfit.samples import arrays, conform
+from opfit.samples.conform import Shape
+from opfit.samples.images import SUFFIXES as IMAGE_SUFFIXES
+from opfit.samples.images import ImageDecoder, ImageOptions
+
+Sample: TypeAlias = dict[str, Array]
+SamplesLike: TypeAlias = (
+    str | os.PathLike[str] | Mapping[str, Any] | Array | Sequence[Mapping[str, Any] | Array]
+)
+_Arrays: TypeAlias = Mapping[str, Array | arrays.StoredArray]
+
+
+@dataclass(frozen=True, slots=True)
+class _Batch:
+    """The samples of one file or mapping."""
+
+    where: str
+    count: int | None
+    """None for a single sample that is not stacked."""
+    shapes: dict[str, Shape]
+    read: Callable[[int], Sample]
+
+
+class Samples(Sequence[Sample]):
+    """Samples of one shape, each read when it is asked for. A slice is as lazy."""
+
+    def __init__(
+        self, read: Callable[[int], Sample], indices: range, shapes: dict[str, Shape], stacked: bool
+    ) -> None:
+        self._read = read
+        self._indices = indices
+        self.shapes = shapes
+        self.stacked = stacked
+        """Whether they were given as a collection, even of one, and not as a single sample."""
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    @overload
+    def __getitem__(self, index: int) -> Sample: ...
+    @overload
+    def __getitem__(self, index: slice) -> Samples: ...
+    def __getitem__(self, index: int | slice) -> Sample | Samples:
+        if isinstance(index, slice):
+            return Samples(self._read, self._indices[index], self.shapes, self.stacked)
+        return self._read(self._indices[index])
+
+
+def read_samples(
+    given: SamplesLike, declared: Mapping[str, Value], images: ImageOptions | None = None
+) -> Samples:
+    """Check names, shapes and types now, and values as each sample is read.
+
+    `declared` holds the inputs to feed. Those that are constants, being pinned, are passed over.
+    """
+    declared = {name: value.twin(name) for name, value in declared.items() if not value.constant}
+    if isinstance(given, str | os.PathLike):
+        is_collection = Path(given).is_dir()
+        paths = _listing(Path(given)) if is_collection else [Path(given)]
+        batches = _from_files(paths, declared, images or ImageOptions())
+    elif isinstance(given, Sequence):
+        is_collection = True
+        batches = [_from_memory(f"Sample {i}", item, declared) for i, item in enumerate(given)]
+    else:
+        is_collection = False
+        batches = [_from_memory("The data", given, declared)]
+    counts = [1 if batch.count is None else batch.count for batch in batches]
+    starts = [0, *itertools.accumulate(counts)]
+    if not starts[-1]:
+        raise OpfitError("There are no samples in what was given.", "Give at least one.")
+    for batch in batches:
+        _require_same_shapes(batches[0], batch)
+
+    def read(index: int) -> Sample:
+        position = bisect.bisect_right(starts, index) - 1
+        return batches[position].read(index - starts[position])
+
+    stacked = is_collection or batches[0].count is not None
+    return Samples(read, range(starts[-1]), batches[0].shapes, stacked)
+
+
+def _listing(folder: Path) -> list[Path]:
+    """The samples in a folder and its subfolders, in the order of their names."""
+    found = sorted(
+        path
+        for path in folder.rglob("*")
+        if path.suffix.lower() in arrays.SUFFIXES | IMAGE_SUFFIXES
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        and path.is_file()
+    )
+    if not found:
+        raise OpfitError(
+            f"The folder {str(folder)!r} holds no samples.",
+            "Put .npz, .npy or image files into it.",
+        )
+    return found
+
+
+def _from_files(
+    paths: Sequence[Path], declared: Mapping[str, Value], options: ImageOptions
+) -> list[_Batch]:
+    pictures = [path for path in paths if path.suffix.lower() in IMAGE_SUFFIXES]
+    if not pictures:
+        opened = lru_cache(maxsize=1)(arrays.open_arrays)  # One file is open at a time.
+        return [_batch(repr(str(path)), partial(opened, path), declared) for path in paths]
+    if len(pictures) < len(paths):
+        raise OpfitError(
+            f"The image {str(pictures[0])!r} lies among .npz or .npy samples.",
+            "Keep one kind of sample in the folder.",
+        )
+    if len(declared) != 1:
+        raise OpfitError(
+            f"Images feed one input, but the model has {len(declared)}.",
+            "Pin the others with --value, or pass .npz samples.",
+        )
+    [(name, value)] = declared.items()
+    decoder = ImageDecoder(value, options, paths[0])
+    count = len(paths) if len(paths) > 1 else None
+    return [_Batch("", count, {name: decoder.shape}, lambda i: {name: decoder.decode(paths[i])})]
+
+
+def _from_memory(where: str, given: Any, declared: Mapping[str, Value]) -> _Batch:
+    named = given if isinstance(given, Mapping) else {arrays.UNNAMED: given}
+    try:
+        held = {name: np.asarray(array) for name, array in named.items()}
+    except ValueError as error:
+        raise OpfitError(f"{where} is not made of arrays: {error}", "Pass numpy arrays.") from None
+    return _batch(where, lambda: held, declared)
+
+
+def _batch(where: str, contents: Callable[[], _Arrays], declared: Mapping[str, Value]) -> _Batch:
+    """An array that is not stacked, beside others that are, goes with every sample."""
+    given = contents()
+    keys = conform.match_names(where, given, declared)
+    counts, shapes = {}, {}
+    for name, key in keys.items():
+        conform.require_type(where, given[key].dtype, declared[name])
+        count, shapes[name] = conform.split_shape(where, given[key].shape, declared[name])
+        if count is not None:
+            counts[name] = count
+    if len(set(counts.values())) > 1:
+        listed = ", ".join(f"{count} for {name!r}" for name, count in counts.items())
+        raise OpfitError(
+            f"{where} holds different numbers of samples: {listed}.", "Give as many for each input."
+        )
+
+    def read(index: int) -> Sample:
+        place = f"{where}, at sample {index}," if counts else where
+        sample = {}
+        for name, key in keys.items():
+            array = np.asarray(contents()[key][index if name in counts else ()])
+            sample[name] = conform.converted(place, array.reshape(shapes[name]), declared[name])
+        return sample
+
+    return _Batch(where, next(iter(counts.values()), None), shapes, read)
+
+
+def _require_same_shapes(first: _Batch, other: _Batch) -> None:
+    for name, shape in other.shapes.items():
+        if shape != first.shapes[name]:
+            raise OpfitError(
+                f"{other.where} has the shape {list(shape)} for input {name!r}, "
+                f"but {first.where} has {list(first.shapes[name])}.",
+                "Pad or crop the samples to one shape.",
+            )

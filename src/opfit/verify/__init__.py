@@ -1,0 +1,1 @@
+"""Checking that the stages compute what the original does."""
