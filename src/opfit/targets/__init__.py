@@ -1,0 +1,1 @@
+"""What each accelerator takes, as data, and the verdict that follows for a node."""

@@ -1,0 +1,98 @@
+"""Holding one node against one rule."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from opfit.graph.ir import Node
+from opfit.results.placement import Verdict
+from opfit.results.targets import Basis
+from opfit.targets.properties.reading import OPEN, Live, Open, Reader
+from opfit.targets.schema import Conditions, Rule, Target
+from opfit.targets.wording import sentence, show
+
+NOT_PINNED = "a shape that is not pinned"
+
+
+@dataclass(frozen=True, slots=True)
+class Breach:
+    """A rule that a node breaks, or that it may break once its shapes are known."""
+
+    rule: str
+    seen: str
+    verdict: Verdict
+    source: str
+    basis: Basis
+    engine: str | None = None
+    leave: bool = False
+
+
+class Condition:
+    """The `when` of a rule, an operator or a defect."""
+
+    def __init__(self, when: Conditions, readers: Mapping[str, Reader]) -> None:
+        self._tests = [
+            (readers[name], frozenset(wanted if isinstance(wanted, tuple) else [wanted]))
+            for name, wanted in when.items()
+        ]
+
+    def holds(self, node: Node) -> bool | None:
+        """None where that hangs on an open shape."""
+        answer: bool | None = True
+        for read, wanted in self._tests:
+            try:
+                value = read(node)
+            except Open:
+                value = OPEN
+            except Live:
+                return False
+            others = set(value if isinstance(value, tuple) else [value]) - wanted
+            if others - {OPEN}:
+                return False
+            if others:
+                answer = None
+        return answer
+
+
+class Check:
+    """A rule, ready to be applied many times."""
+
+    def __init__(self, rule: Rule, target: Target, readers: Mapping[str, Reader]) -> None:
+        self._rule = rule
+        self._read = readers[rule.property]
+        self._when = Condition(rule.when, readers)
+        self._sentence = sentence(rule)
+        self._source = str(target.sources[rule.source])
+
+    def breach(self, node: Node) -> Breach | None:
+        applies = self._when.holds(node)
+        if applies is False:
+            return None
+        seen = self._offending(node)
+        if seen is None:
+            return None
+        rule = self._rule
+        if applies is None or seen == NOT_PINNED:
+            if rule.verdict in ("slow", "risky"):  # The node runs, whatever its shapes are.
+                return None
+            return Breach(self._sentence, NOT_PINNED, "unknown", self._source, rule.basis)
+        return Breach(
+            self._sentence, seen, rule.verdict, self._source, rule.basis, rule.engine, rule.leave
+        )
+
+    def _offending(self, node: Node) -> str | None:
+        """The values that the rule does not admit, as text."""
+        try:
+            value = self._read(node)
+        except Open:
+            return NOT_PINNED
+        except Live:
+            return "computed at run time"
+        if value is None:
+            return None
+        values = value if isinstance(value, tuple) else (value,)
+        admits = self._rule.admits
+        if wrong := tuple(each for each in values if each != OPEN and not admits(each)):
+            return show(wrong)
+        return NOT_PINNED if OPEN in values else None
