@@ -11,7 +11,7 @@ import msgspec
 
 from opfit.errors import OpfitError, suggest
 from opfit.results.targets import Limit, OperatorInfo, TargetInfo
-from opfit.targets.files import DATA, GUIDE, Table, merged, mistake, read_table
+from opfit.targets.files import DATA, Table, credited, merged, mistake, read_table
 from opfit.targets.schema import PAGE, Target, worst
 from opfit.targets.support import support
 from opfit.targets.wording import conditions, sentence
@@ -58,28 +58,46 @@ def _builtin(name: str) -> Target:
 
 
 def _from_file(path: Path, extended_by: tuple[Path, ...]) -> tuple[Table, Target]:
-    from opfit.targets.validation import validated  # Late: it imports onnx.
+    from opfit.targets import validation  # Late: it imports onnx.
 
     table = read_table(path)
-    parent, chain = table.get("extends"), (*extended_by, path.resolve())
-    own = {"title": path.name}
+    parent = validation.parsed(table, path).extends
+    base = _base(parent, path, (*extended_by, path.resolve()))
+    table["ops"] = {
+        key.removeprefix(base.get("prefix", "")): op for key, op in table.get("ops", {}).items()
+    }
+    own = validation.parsed(table, path)
+    defaults: Table = {"name": path.stem, "title": own.name or path.stem}
+    if "opset" in table:
+        defaults["max_opset"] = own.opset
     if parent is None:
-        base: Table = {"sources": {PAGE: own}}
-        if "precisions" not in table:
-            base["precisions"] = {"fp32": {}}
-    elif not isinstance(parent, str):
-        raise mistake(path, "extends", "expected the name of a target or of a file", GUIDE)
-    elif parent.casefold() in _BUILTIN:
-        base = _builtin_table(parent.casefold())
-    elif not parent.casefold().endswith(".toml"):
+        precisions = table.get("precisions") or {"fp32": {}}
+        base = {"precisions": precisions, "default_precision": next(iter(precisions))}
+        base["sources"] = {PAGE: {"title": path.name}}
+    elif PAGE not in own.sources:
+        base = merged(base, {"sources": {path.name: {"title": path.name}}}, path)
+        table = credited(table, path.name)
+    table = merged(base, defaults | table, path)
+    target = validation.parsed(table, path)
+    handoffs = {_builtin_table(name)["handoff"] for name in _BUILTIN}
+    validation.Validator(target, path, sorted(handoffs)).check(own)
+    return table, target
+
+
+def _base(parent: str | None, path: Path, chain: tuple[Path, ...]) -> Table:
+    if parent is None:
+        return {}
+    if parent.casefold() in _BUILTIN:
+        return _builtin_table(parent.casefold())
+    if not parent.casefold().endswith(".toml"):
         raise mistake(path, "extends", f"there is no target {parent!r}", suggest(parent, _BUILTIN))
-    elif not os.path.isfile(path.parent / parent):  # noqa: PTH113 (never raises)
-        raise mistake(path, "extends", f"there is no file {parent!r}", f"Put it in {path.parent}.")
-    elif (path.parent / parent).resolve() in chain:
+    file = path.parent / parent
+    if not os.path.isfile(file):  # noqa: PTH113 (never raises)
+        next_step = "Give its path from the folder of this file."
+        raise mistake(path, "extends", f"there is no file {parent!r}", next_step)
+    if file.resolve() in chain:
         raise mistake(path, "extends", "the files extend each other", "Break the circle.")
-    else:
-        base = _from_file(path.parent / parent, chain)[0]
-    return validated(base, table, path)
+    return _from_file(file, chain)[0]
 
 
 def describe_targets() -> list[TargetInfo]:

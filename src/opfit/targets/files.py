@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import tomllib
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -17,7 +16,7 @@ _MAX_BYTES = 2**22
 
 
 def read_table(path: Path) -> Table:
-    """A TOML file in UTF-8, or in UTF-16 as some Windows tools save it."""
+    """A TOML file, with or without the byte order mark that Windows editors add."""
     try:
         with path.open("rb") as file:
             raw = file.read(_MAX_BYTES + 1)
@@ -25,9 +24,8 @@ def read_table(path: Path) -> Table:
         raise OpfitError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from None
     if len(raw) > _MAX_BYTES:
         raise OpfitError(f"{path} is too large for a target file.", "Check the path.")
-    is_wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return tomllib.loads(raw.decode("utf-16" if is_wide else "utf-8-sig"))
+        return tomllib.loads(raw.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise OpfitError(f"{path}: line {line} is not UTF-8 text.", "Save it as UTF-8.") from None
@@ -60,12 +58,22 @@ def merged(base: Table, changes: Table, path: Path, key: str = "") -> Table:
     return result
 
 
-def _lift(rules: list[Table], lifted: object, path: Path, key: str) -> list[Table]:
-    if not isinstance(lifted, list) or not all(isinstance(name, str) for name in lifted):
-        raise mistake(path, key, "expected a list of property names", GUIDE)
+def _lift(rules: list[Table], lifted: list[str], path: Path, key: str) -> list[Table]:
     inherited = [rule["property"] for rule in rules]
     for name in lifted:
         if name not in inherited:
             problem = f"no inherited rule here is about {name!r}"
             raise mistake(path, key, problem, suggest(name, inherited))
     return [rule for rule in rules if rule["property"] not in lifted]
+
+
+def credited(table: Table, source: str) -> Table:
+    """The table with a source on each rule and verdict that has none, so no vendor is quoted."""
+    result = dict(table)
+    if "require" in table:
+        result["require"] = [{"source": source} | rule for rule in table["require"]]
+    if "ops" in table:
+        result["ops"] = {key: credited(op, source) for key, op in table["ops"].items()}
+    elif table.keys() & {"verdict", "precisions"}:
+        result.setdefault("source", source)
+    return result

@@ -16,7 +16,7 @@ from opfit.targets.checks import NOT_PINNED, Breach, Check, Condition
 from opfit.targets.properties import PROPERTIES
 from opfit.targets.properties.arithmetic import training
 from opfit.targets.properties.quantization import stored_type
-from opfit.targets.properties.reading import Reader, from_shapes
+from opfit.targets.properties.reading import Reader
 from opfit.targets.properties.tensors import INDEX_OUTPUTS, operator, typed_inputs, types
 from opfit.targets.schema import PAGE, Rule, Target, worst
 from opfit.targets.support import support
@@ -89,14 +89,6 @@ class Judge:
     def assess(self, node: Node) -> Assessment:
         if node.op == "Identity" or (node.op == "Dropout" and not training(node)):
             return _FREE
-        found = self._by_tables(node)
-        if found.verdict in _REFUSED and from_shapes(node.y):
-            rule = "Shape arithmetic must fold to a constant."
-            breach = Breach(rule, NOT_PINNED, "unknown", self._page, "inferred")
-            return Assessment("unknown", (breach,))
-        return found
-
-    def _by_tables(self, node: Node) -> Assessment:
         op = operator(node)
         if op in self._denied or node.op in self._denied:
             return _denial(op)

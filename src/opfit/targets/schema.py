@@ -94,6 +94,8 @@ class Operator(_Table, frozen=True, kw_only=True):
     types: tuple[str, ...] | None = None
     rows: str | None = None
     """An entry of the target's `type_rows`."""
+    lift: tuple[str, ...] = ()
+    """The properties whose inherited rules are dropped."""
     require: tuple[Rule, ...] = ()
     versions: tuple[int, ...] = ()
     """The operator versions that the vendor lists. Any other gets a note."""
@@ -126,9 +128,9 @@ class Engine(_Table, frozen=True, kw_only=True):
 
 
 class Target(_Table, frozen=True, kw_only=True):
-    """A target, with whatever it extends merged in."""
+    """A target file, or once it is loaded, that file merged into whatever it extends."""
 
-    name: str
+    name: str = ""
     title: str = ""
     extends: str | None = None
     opset: Opset = 17
@@ -136,9 +138,9 @@ class Target(_Table, frozen=True, kw_only=True):
     ir_version: Annotated[int, Meta(ge=0)] = 0
     external_data: bool = True
     handoff: str | None = None
-    default_precision: str
-    precisions: dict[str, Precision]
-    sources: dict[str, Source]
+    default_precision: str = ""
+    precisions: dict[str, Precision] = {}
+    sources: dict[str, Source] = {}
     reading: tuple[str, ...] = ()
     """How opfit reads the vendor's page where it is silent or unclear."""
     prefix: str = ""
@@ -148,6 +150,8 @@ class Target(_Table, frozen=True, kw_only=True):
     bool_row: str | None = None
     types: tuple[str, ...] | None = None
     """The data types of operators that list none of their own. By default, any."""
+    lift: tuple[str, ...] = ()
+    """The properties whose inherited target-wide rules are dropped."""
     require: tuple[Rule, ...] = ()
     ops: dict[str, Operator] = {}
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 
 class Term(NamedTuple):
-    """A property. For a yes-or-no one, `phrase` holds "must" where "must not" can replace it."""
+    """A property. A yes-or-no one reads "SUBJECT must VERB ...", in the singular."""
 
     phrase: str
     kind: type | tuple[str, ...]
@@ -70,17 +70,19 @@ TERMS: dict[str, Term] = {
     "batch": Term("axis 0 of each activation", int),
     "sizes": Term("each size of each activation", int),
     "height": Term("the input's height", int),
-    "keeps_rank": Term("the output must have the input's rank", bool),
-    "equal_ranks": Term("the inputs must have one rank", bool),
-    "equal_shapes": Term("the inputs must have one shape", bool),
-    "constant_parameters": Term("shapes, axes, bounds and the like must be constant", bool),
+    "keeps_rank": Term("the output must keep the input's rank", bool),
+    "equal_ranks": Term("each input must be of the same rank", bool),
+    "equal_shapes": Term("each input must be of the same shape", bool),
+    "constant_parameters": Term(
+        "each shape, axis, bound or other parameter must be constant", bool
+    ),
     "constant_weights": Term("the second input must be constant", bool),
     "constant_others": Term("every input after the first must be constant", bool),
     "constant_result": Term("the result must be known before the model runs", bool),
     "weight_rank": Term("the second input's rank", int),
     "weight_axes": Term("the number of axes that the second input varies along", int),
     "negative_input": Term("the first input must be able to go below zero", bool),
-    "wide_integers": Term("64-bit integers must be able to exceed 32 bits", bool),
+    "wide_integers": Term("an int64 result must be able to exceed 32 bits", bool),
     # Convolutions and pools.
     "spatial_rank": Term("the number of spatial axes", int),
     "kernel": Term("each kernel size", int),
@@ -112,7 +114,7 @@ TERMS: dict[str, Term] = {
     "scaling": Term(
         "the scale factors", ("powers of two", "one even integer", "integers", "fractions")
     ),
-    "scales_space_only": Term("batch and channel must keep their sizes", bool),
+    "scales_space_only": Term("it must leave batch and channel alone", bool),
     # Arithmetic.
     "exponent": Term("the exponent", float),
     "squares": Term("it must square its input", bool),
@@ -120,14 +122,14 @@ TERMS: dict[str, Term] = {
     "lone_indices": Term("the number of indices that appear in one term only", int),
     "repeated_indices": Term("the number of indices that repeat within a term", int),
     "matrix_product": Term("the equation must be a plain matrix product", bool),
-    "default_activations": Term("the gates must use the default activations", bool),
+    "default_activations": Term("each gate must use its default activation", bool),
     "training": Term("it must be in training mode", bool),
     "clips_gates": Term("clip must be set", bool),
-    "matching_branches": Term("both branches must give the same shapes and types", bool),
+    "matching_branches": Term("each output must keep one shape and type in both branches", bool),
     # Models that are already quantized.
     "quantized": Term("it must be quantized already", bool),
     "quantized_type": Term("the input's quantized type", ELEMENT_TYPES),
-    "mixed_quantized_types": Term("activations of different quantized types must meet", bool),
+    "mixed_quantized_types": Term("it must read activations of different quantized types", bool),
     "input_granularity": Term("the first input's quantization", _GRANULARITIES),
     "weight_granularity": Term("the second input's quantization", _GRANULARITIES),
     "weight_type": Term("the second input's quantized type", ELEMENT_TYPES),

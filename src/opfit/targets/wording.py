@@ -43,7 +43,11 @@ def conditions(when: Conditions) -> str:
 def _condition(name: str, wanted: Scalar | tuple[Scalar, ...]) -> str:
     phrase = TERMS[name].phrase
     if isinstance(wanted, bool):
-        return f"{name} is {str(wanted).lower()}"
+        subject, _, predicate = phrase.partition(" must ")
+        verb, _, rest = predicate.partition(" ")
+        if verb == "be":
+            return f"{subject} {'is' if wanted else 'is not'} {rest}"
+        return f"{subject} {f'{verb}s' if wanted else f'does not {verb}'} {rest}"
     return f"{phrase} is {either(wanted if isinstance(wanted, tuple) else [wanted])}"
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
+from opfit.analysis.pending import is_pending
 from opfit.graph.ir import Node, Value
-from opfit.graph.schemas import PARAMETERS, RANDOM
+from opfit.graph.schemas import PARAMETERS
 from opfit.targets.schema import Scalar
 
 Reading: TypeAlias = Scalar | tuple[Scalar, ...] | None
@@ -17,7 +18,6 @@ _R = TypeVar("_R", bound=Reader)
 READERS: dict[str, Reader] = {}
 OPEN = "open"
 """Stands for one value among several that hangs on a shape that is not pinned."""
-_FROM_SHAPES = "from shapes"
 
 
 class Open(Exception):
@@ -57,32 +57,12 @@ def attribute(node: Node, name: str) -> Any:
     """An attribute or a constant parameter, as given or else by default."""
     for parameter, value in zip(PARAMETERS.get(node.op, ()), node.inputs[1:]):
         if value and parameter == name:
-            raise Open if from_shapes(value) else Live
+            raise Open if is_pending(value) else Live
     return node[name]
 
 
 def is_constant(*values: Value | None) -> bool:
     live = [value for value in values if value and not value.constant]
-    if live and all(map(from_shapes, live)):
+    if live and all(map(is_pending, live)):
         raise Open
     return not live
-
-
-def from_shapes(value: Value) -> bool:
-    """Whether a value is computed from shapes alone, so that pinning them would fold it."""
-    pending = [value]
-    while pending:
-        current = pending[-1]
-        node = current.producer
-        if _FROM_SHAPES in current.facts:
-            pending.pop()
-        elif node is None or node.op in RANDOM or not node.activations:
-            current.facts[_FROM_SHAPES] = False
-        elif node.op in ("Shape", "Size"):
-            current.facts[_FROM_SHAPES] = True
-        elif unknown := [v for v in node.activations if _FROM_SHAPES not in v.facts]:
-            pending += unknown
-        else:
-            current.facts[_FROM_SHAPES] = all(v.facts[_FROM_SHAPES] for v in node.activations)
-    found: bool = value.facts[_FROM_SHAPES]
-    return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from opfit.analysis.bounds import bounds
+from opfit.analysis.pending import is_pending
 from opfit.graph.ir import INT64, OPAQUE, Node, Value
 from opfit.graph.schemas import COMPARISONS, PARAMETERS
 from opfit.graph.types import type_name
@@ -48,7 +49,8 @@ def second_input(node: Node) -> Value | None:
 
 
 def _activations(node: Node) -> list[Value]:
-    return [value for value in (*data_inputs(node), *node.outputs) if not value.constant]
+    values = (*data_inputs(node), *node.outputs)
+    return [value for value in values if not (value.constant or is_pending(value))]
 
 
 @reads
@@ -69,7 +71,7 @@ def inputs(node: Node) -> int:
 
 @reads
 def activations(node: Node) -> int:
-    return len(node.activations)
+    return sum(not is_pending(value) for value in node.activations)
 
 
 @reads
