@@ -38,7 +38,7 @@ class _Network:
                 self._room += capacity, 0
 
     def label_from_sink(self) -> list[int]:
-        """Label each vertex with its distance, and list those that reach the sink, nearest first."""
+        """Label each vertex with its distance. Gives those that reach the sink, nearest first."""
         cut_off = len(self._arcs)
         labels = self._labels = [cut_off] * cut_off
         labels[SINK] = 0

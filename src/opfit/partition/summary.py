@@ -15,21 +15,22 @@ from opfit.results.placement import NodeRecord, Placement, StageSummary
 if TYPE_CHECKING:
     from opfit.targets.judge import Assessment
 
-_FACT = "summary"
 _MAX_TENSORS_SHOWN = 8
 
 
-def summarize(stages: Sequence[Stage], assessments: Mapping[Node, Assessment]) -> Placement:
-    records = _records(stages, assessments)
-    work = [0] * len(stages)
-    for record in records:
-        work[record.stage] += record.macs
+def summarize(
+    stages: Sequence[Stage], assessments: Mapping[Node, Assessment], records: bool = True
+) -> Placement:
+    """Without `records`, the list of nodes is left empty, which is much quicker."""
+    counts = [list(map(macs, stage.nodes)) for stage in stages]
+    work = list(map(sum, counts))
     total = sum(work)
     by_engine: Counter[str | None] = Counter()
-    for record in records:
-        if stages[record.stage].device == "accelerator":
-            by_engine[record.engine] += record.macs if total else 1
-    whole = total or len(records) or 1
+    for stage, each in zip(stages, counts):
+        for node, count in zip(stage.nodes, each) if stage.device == "accelerator" else ():
+            assessment = assessments.get(node)
+            by_engine[assessment.engine if assessment else None] += count if total else 1
+    whole = total or sum(map(len, counts)) or 1
     summaries = tuple(
         StageSummary(s.device, len(s.nodes), count, _bytes(s.inputs), _bytes(s.outputs))
         for s, count in zip(stages, work)
@@ -41,10 +42,12 @@ def summarize(stages: Sequence[Stage], assessments: Mapping[Node, Assessment]) -
         accelerator_stages=len(accelerated),
         macs=total,
         share=by_engine.total() / whole,
-        share_by_engine={name: count / whole for name, count in by_engine.most_common() if name},
+        share_by_engine={
+            name: count / whole for name, count in by_engine.most_common() if name and count
+        },
         border_bytes=None if None in borders else sum(filter(None, borders)),
         estimated=not all(v.static for s in stages for node in s.nodes for v in node.outputs),
-        nodes=tuple(records),
+        nodes=tuple(_records(stages, assessments)) if records else (),
     )
 
 
@@ -57,7 +60,6 @@ def _records(stages: Sequence[Stage], assessments: Mapping[Node, Assessment]) ->
                 continue
             positions[node] = len(positions)
             assessment = assessments.get(node)
-            count, signature = _describe(node)
             sources = {positions[v.producer]: None for v in node.inputs if v and v.producer}
             records.append(
                 NodeRecord(
@@ -66,23 +68,14 @@ def _records(stages: Sequence[Stage], assessments: Mapping[Node, Assessment]) ->
                     stage=index,
                     verdict=assessment.verdict if assessment else "ok",
                     engine=assessment.engine if assessment else None,
-                    macs=count,
+                    macs=macs(node),
                     producers=tuple(sources),
-                    signature=signature,
+                    signature=f"{_types(node.operands)} -> {_types(node.outputs)}",
                     origins=node.origin.nodes,
                     rewrites=node.origin.rewrites,
                 )
             )
     return records
-
-
-def _describe(node: Node) -> tuple[int, str]:
-    """The multiply-adds and the signature, kept for the next target."""
-    facts = node.y.facts
-    if _FACT not in facts:
-        facts[_FACT] = macs(node), f"{_types(node.operands)} -> {_types(node.outputs)}"
-    described: tuple[int, str] = facts[_FACT]
-    return described
 
 
 def _types(values: Sequence[Value]) -> str:

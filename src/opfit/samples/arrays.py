@@ -49,7 +49,7 @@ class StoredArray:
                 "Save plain arrays of one shape, with numpy.savez(path, NAME=array).",
             )
         self._path, self._file, self._start, self._header = path, file, start, file.tell()
-        needed = math.prod(self.shape) * self.dtype.itemsize
+        needed: int = math.prod(self.shape, start=self.dtype.itemsize)
         if min(self.shape, default=0) < 0 or self._header + needed > size:
             raise EOFError
 

@@ -25,7 +25,7 @@ def match_names(
             found = f" It has {', '.join(map(repr, spare[:6]))}." if spare else ""
             raise OpfitError(
                 f"{where} has no array for input {name!r}.{found}",
-                f"Save an .npz with an array under each of these names: {', '.join(map(repr, declared))}.",
+                f"Save an .npz with arrays named {', '.join(map(repr, declared))}.",
             )
     return {name: name for name in declared}
 

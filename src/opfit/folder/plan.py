@@ -1,0 +1,104 @@
+"""Writing and reading plan.json."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+import onnx
+
+from opfit.errors import OpfitError
+from opfit.folder.writer import stage_file
+from opfit.graph.ir import OPAQUE, Array, Graph, Value
+from opfit.graph.types import dtype_of, type_name
+from opfit.partition.stages import Stage
+from opfit.results.plan import FORMAT, Plan, PlanStage, PlanTensor
+
+if TYPE_CHECKING:
+    from opfit.targets.judge import Judge
+
+NAME = "plan.json"
+_FIT_AGAIN = "Give a folder that `opfit fit` wrote, or fit the model again."
+
+
+class _Header(msgspec.Struct):
+    format: int
+
+
+def write_plan(
+    path: Path,
+    graph: Graph,
+    stages: Sequence[Stage],
+    judge: Judge,
+    quantized: Mapping[int, Path] | None = None,
+    pinned_values: Mapping[str, Array] | None = None,
+) -> Plan:
+    """`quantized` has the quantized twin of each stage that has one, by the stage's position."""
+    twins = {index: file.relative_to(path).as_posix() for index, file in (quantized or {}).items()}
+    plan = Plan(
+        format=FORMAT,
+        target=judge.target.name,
+        precision=judge.precision,
+        inputs=_describe(graph.inputs),
+        outputs=_describe(graph.outputs),
+        pinned_values={name: data.tolist() for name, data in (pinned_values or {}).items()},
+        stages=tuple(
+            PlanStage(
+                file=stage_file(index, stage),
+                device=stage.device,
+                inputs=_describe(stage.graph.inputs),
+                outputs=_describe(stage.graph.outputs, judge if stage.device != "host" else None),
+                quantized=twins.get(index),
+            )
+            for index, stage in enumerate(stages)
+        ),
+    )
+    (path / NAME).write_bytes(msgspec.json.format(msgspec.json.encode(plan)) + b"\n")
+    return plan
+
+
+def read_plan(directory: Path) -> Plan:
+    """A plan whose files all exist and lie within the folder."""
+    shown = repr(str(directory / NAME))
+    try:
+        text = (directory / NAME).read_bytes()
+        if (found := msgspec.json.decode(text, type=_Header).format) != FORMAT:
+            raise OpfitError(
+                f"{shown} has format {found}; this opfit reads format {FORMAT}.",
+                "Upgrade opfit, or fit the model again.",
+            )
+        plan = msgspec.json.decode(text, type=Plan)
+    except OSError as error:
+        raise OpfitError(f"Cannot read {shown}: {error.strerror}.", _FIT_AGAIN) from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise OpfitError(f"{shown} is damaged: {error}.", _FIT_AGAIN) from None
+    for name in (name for stage in plan.stages for name in (stage.file, stage.quantized)):
+        if name is None:
+            continue
+        if "\0" in name or not (directory / name).resolve().is_relative_to(directory.resolve()):
+            raise OpfitError(f"{shown} names {name!r}, which lies outside its folder.", _FIT_AGAIN)
+        if not (directory / name).is_file():
+            raise OpfitError(f"{shown} names {name!r}, which is missing.", _FIT_AGAIN)
+    return plan
+
+
+def declared_inputs(plan: Plan) -> dict[str, Value]:
+    """The inputs that running the plan takes."""
+    dtypes = {type_name(d): d for d in map(dtype_of, onnx.helper.get_all_tensor_dtypes())}
+    return {t.name: Value(dtypes.get(t.type, OPAQUE), t.shape, t.name) for t in plan.inputs}
+
+
+def _describe(values: Mapping[str, Value], device: Judge | None = None) -> tuple[PlanTensor, ...]:
+    return tuple(
+        PlanTensor(name, type_name(value.dtype), value.dims, _device_type(value, device))
+        for name, value in values.items()
+    )
+
+
+def _device_type(value: Value, judge: Judge | None) -> str | None:
+    node = value.producer
+    if judge is None or node is None:
+        return None
+    return judge.assess(node).output_types.get(node.outputs.index(value))

@@ -1,0 +1,126 @@
+"""Running the original and the stages on equal terms, with one session alive at a time."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import onnx
+
+from opfit.graph.encode import lowest_opset
+from opfit.graph.ir import Graph
+from opfit.graph.reader import standard_opset
+from opfit.graph.runtime import RunError, Session
+from opfit.graph.save import save
+from opfit.graph.schemas import OPSET, RANDOM, attribute_types
+from opfit.graph.source import Source, open_model
+from opfit.verify.stand_ins import StandIns
+
+Tensors: TypeAlias = dict[str, Any]
+Runnable: TypeAlias = Source | Path | Graph
+"""The user's model, a file that opfit wrote, or a graph that has not been written."""
+
+_LEAST_OPSET = 17
+
+
+class Runner:
+    """Starts sessions in which random operators have seeds and unknown ones have stand-ins."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.stand_ins = StandIns(graph)
+        self.is_random = any(node.op in RANDOM for node in graph.walk())
+
+    @contextmanager
+    def session(self, model: Runnable) -> Iterator[Session]:
+        with _opened(model) as source:
+            proto = source.proto
+            if source is model:
+                proto = _mended(proto)
+            if self.is_random:
+                _seed(proto)
+            self.stand_ins.cut(proto.graph)
+            yield session_of(replace(source, proto=proto))
+
+    def run(
+        self,
+        stages: Sequence[Runnable],
+        feeds: Sequence[Mapping[str, Any]],
+        wanted: Collection[str],
+    ) -> list[Tensors]:
+        """The wanted tensors for each feed, from stages that are tied by name."""
+        last_read = {name: index for index, stage in enumerate(stages) for name in _reads(stage)}
+        known = [dict(feed) for feed in feeds]
+        for index, stage in enumerate(stages):
+            with self.session(stage) as session:
+                spent = [n for n in session.input_names if last_read.get(n) == index]
+                for tensors in known:
+                    tensors.update(session.run(tensors))
+                    for name in spent:
+                        if name not in wanted:
+                            del tensors[name]
+            del session  # Before the next one starts.
+        if missing := [name for name in wanted if known and name not in known[0]]:
+            raise RunError(LookupError(f"no stage gives {missing[0]!r}"))
+        return [{name: tensors[name] for name in wanted} for tensors in known]
+
+
+def session_of(source: Source) -> Session:
+    """A session that maps the weights from where they lie, be that inside the model's file."""
+    folder = source.path.absolute().parent if source.path else None
+    return Session(source.proto.SerializeToString(), folder)
+
+
+def _reads(stage: Runnable) -> Collection[str]:
+    if isinstance(stage, Path):
+        return [entry.name for entry in open_model(stage).proto.graph.input]
+    return stage.inputs if isinstance(stage, Graph) else ()
+
+
+@contextmanager
+def _opened(model: Runnable) -> Iterator[Source]:
+    """The model with its weights left in a file, from which onnxruntime maps them."""
+    if isinstance(model, Graph):
+        with tempfile.TemporaryDirectory(prefix="opfit-", ignore_cleanup_errors=True) as folder:
+            path = Path(folder, "model.onnx")
+            save(model, path, lowest_opset(model, _LEAST_OPSET))
+            yield open_model(path)
+    else:
+        yield open_model(model) if isinstance(model, Path) else model
+
+
+def _mended(original: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy without what computes nothing but can stop onnxruntime: annotations and node names."""
+    proto = onnx.ModelProto()
+    proto.CopyFrom(original)
+    for holder in _node_holders(proto):
+        holder.ClearField("value_info")
+        names = [node.name for node in holder.node if node.name]
+        if len(set(names)) < len(names):
+            for index, node in enumerate(holder.node):
+                node.name += f"#{index}"
+    for entry in proto.graph.output:
+        if entry.type.HasField("tensor_type"):
+            entry.type.tensor_type.ClearField("shape")
+    return proto
+
+
+def _seed(proto: onnx.ModelProto) -> None:
+    """One seed for all: the same runs in the same order then draw the same numbers on each side."""
+    opset = standard_opset(proto.opset_import, OPSET)
+    for holder in _node_holders(proto):
+        for node in holder.node:
+            takes_seed = node.op_type in RANDOM and "seed" in attribute_types(node.op_type, opset)
+            if takes_seed and all(given.name != "seed" for given in node.attribute):
+                seed = 1 if node.op_type == "Dropout" else 1.0
+                node.attribute.append(onnx.helper.make_attribute("seed", seed))
+
+
+def _node_holders(proto: onnx.ModelProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
+    holders: list[onnx.GraphProto | onnx.FunctionProto] = [proto.graph, *proto.functions]
+    for holder in holders:
+        yield holder
+        holders += (a.g for node in holder.node for a in node.attribute if a.type == a.GRAPH)

@@ -1,0 +1,120 @@
+"""Seeded inputs that are made to expose a wrong rewrite."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from opfit.analysis.work import sizes
+from opfit.graph.ir import FLOATS, Array, DType, Graph, Value
+from opfit.graph.types import value_of_type
+from opfit.verify.roles import Role, role_of
+
+_SCALES = (1.0, 3.0, 0.3)
+_ZERO_SHARE, _OUTLIER_SHARE, _OUTLIER_GAIN = 0.05, 0.02, 6
+_INTEGER_RANGE, _LARGEST_COUNT = 100, 8
+_WORDS = np.array(["", "a", "fit", "model", "Edge case"], object)
+
+
+class Style(enum.Enum):
+    """From the most telling to the most widely accepted."""
+
+    SIGNED = enum.auto()
+    """Both signs, exact zeros and a few outliers."""
+    GUARDED = enum.auto()
+    """Without zeros, and positive where an input leads straight to a Log or a root."""
+    POSITIVE = enum.auto()
+    """Floats between 0 and 1, integers from 1."""
+    PLAIN = enum.auto()
+    """Floats from 1, integers 0 or 1."""
+
+
+class Prober:
+    """Makes values for some tensors of a graph, by the name under which each is fed."""
+
+    def __init__(self, graph: Graph, fed: Mapping[str, Value]) -> None:
+        self._fed = {name: (value, role_of(graph, value)) for name, value in fed.items()}
+
+    def probe(self, index: int, style: Style = Style.SIGNED) -> dict[str, Any]:
+        """The same index always gives the same values."""
+        return {
+            name: _fill(value, role, _Draw(index, position, style))
+            for position, (name, (value, role)) in enumerate(self._fed.items())
+        }
+
+
+class _Draw:
+    """The random numbers for one tensor of one probe."""
+
+    def __init__(self, index: int, position: int, style: Style) -> None:
+        self._random = np.random.default_rng([index, position])
+        self._index = index
+        self._style = style
+
+    def mask(self, shape: tuple[int, ...]) -> Array:
+        """No row is fully masked, and a mask of one element takes both values in turn."""
+        mask = np.array(self._random.random(shape) < 0.75)
+        if mask.size == 1:
+            mask[...] = self._index % 2 == 0
+        elif mask.size:
+            rows = mask.reshape(-1, next(size for size in reversed(shape) if size > 1))
+            rows[:, 0], rows[0, -1] = True, False
+        return mask
+
+    def floats(self, shape: tuple[int, ...], role: Role) -> Array:
+        chance = self._random.random(shape, np.float32).ravel()
+        if self._style is Style.PLAIN:
+            return 1 + 9 * chance
+        if self._style is Style.POSITIVE or (self._style is Style.GUARDED and role.needs_positive):
+            return 0.05 + 0.9 * chance
+        values = self._random.standard_normal(chance.size, np.float32)
+        values *= _SCALES[self._index % len(_SCALES)]
+        values[chance > 1 - _OUTLIER_SHARE] *= _OUTLIER_GAIN
+        # However small the tensor, both signs and a zero come up within a few probes.
+        values[:1] = np.copysign(values[:1], self._index % 2 - 0.5)
+        if self._style is Style.SIGNED:
+            values[1:][chance[1:] < _ZERO_SHARE] = 0
+            if self._index % 4 == 3:
+                values[-1:] = 0
+        return values
+
+    def integers(self, shape: tuple[int, ...], dtype: DType, role: Role) -> Array:
+        limits = np.iinfo(dtype)
+        low, high = max(limits.min, -_INTEGER_RANGE), _INTEGER_RANGE
+        if role.is_count:
+            low, high = 1, min(_LARGEST_COUNT, role.limit - 1 if role.limit else _LARGEST_COUNT)
+        elif role.limit:
+            low, high = 0, min(role.limit - 1, limits.max)
+        elif dtype.itemsize == 1:
+            low, high = limits.min, limits.max
+        if self._style is Style.PLAIN:
+            low, high = max(low, 0), min(high, 1)
+        elif self._style is not Style.SIGNED and not role.limit:
+            low, high = 1, min(high, _LARGEST_COUNT)
+        values = np.array(self._random.integers(low, max(low, high), shape, endpoint=True))
+        if values.size > 2:
+            values.flat[1], values.flat[-1] = max(low, 0), max(low, high)
+        return values
+
+    def words(self, shape: tuple[int, ...]) -> Array:
+        return np.array(self._random.choice(_WORDS, shape), object)
+
+
+def _fill(value: Value, role: Role, draw: _Draw) -> Any:
+    if held := value.opaque_type:
+        if held.HasField("optional_type"):
+            return _fill(value_of_type(held.optional_type.elem_type), role, draw)
+        return [_fill(value_of_type(held.sequence_type.elem_type), role, draw) for _ in range(2)]
+    shape, dtype = sizes(value), value.dtype
+    if dtype.kind == "O":
+        return draw.words(shape)
+    if role.is_mask and not role.limit:
+        values = draw.mask(shape)
+    elif dtype.kind in "iu":
+        values = draw.integers(shape, dtype, role)
+    else:
+        values = draw.floats(shape, role).reshape(shape)
+    return values.astype(dtype if dtype in FLOATS or dtype.kind in "iub" else np.float32)

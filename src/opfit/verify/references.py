@@ -1,0 +1,104 @@
+"""Choosing the inputs to verify on, by running the original on them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from opfit.analysis.work import elements, macs
+from opfit.errors import OpfitError
+from opfit.graph.ir import Array, Graph
+from opfit.graph.runtime import RunError, Session
+from opfit.verify.execution import Tensors
+from opfit.verify.outputs import as_array, has_nan, why_uninformative
+from opfit.verify.probes import Prober, Style
+
+MAX_SAMPLES, MAX_PROBES = 16, 8
+_MAX_KEPT_BYTES = 256 * 2**20
+# Signed probes run until they have cost about this many multiply-adds; there is always one.
+_PROBE_BUDGET = 4 * 10**9
+_COST_OF_NODE, _COST_OF_ELEMENT = 200_000, 20
+
+
+@dataclass(slots=True)
+class References:
+    """Inputs, the user's samples first, and what the original gives for each."""
+
+    feeds: list[Tensors] = field(default_factory=list)
+    outputs: list[Tensors] = field(default_factory=list)
+    samples: int = 0
+    refusals: list[RunError] = field(default_factory=list)
+    """One for each probe that the original failed on."""
+
+    def add(self, feed: Tensors, outputs: Tensors) -> None:
+        self.feeds.append(feed)
+        self.outputs.append(outputs)
+
+    def has_nan(self, index: int) -> bool:
+        return any(has_nan(as_array(output)) for output in self.outputs[index].values())
+
+
+def gather(
+    session: Session,
+    graph: Graph,
+    prober: Prober,
+    samples: Sequence[Mapping[str, Array]],
+    pinned: Mapping[str, Array],
+) -> References:
+    """Run samples, then signed probes, then milder ones for as long as something is unproven."""
+    found = References()
+    for index in range(min(len(samples), MAX_SAMPLES)):
+        feed = dict(samples[index])
+        if any(name not in feed and name not in pinned for name in session.input_names):
+            feed = prober.probe(index) | feed  # The stand-ins for unknown operators.
+        found.add(feed, _run_sample(session, feed | dict(pinned), index))
+        found.samples += 1
+        kept = sum(as_array(a).nbytes for a in (*feed.values(), *found.outputs[-1].values()))
+        if kept * (found.samples + 1) > _MAX_KEPT_BYTES:
+            break
+
+    def attempt(index: int, style: Style) -> None:
+        feed = prober.probe(index, style)
+        try:
+            found.add(feed, session.run(feed | dict(pinned)))
+        except RunError as error:
+            found.refusals.append(error)
+
+    count = _probe_count(graph) if graph.inputs or prober.probe(0) else 1
+    for index in range(count):
+        attempt(index, Style.SIGNED)
+    for index, style in enumerate(list(Style)[1:], start=count):
+        if _suffices(found):
+            break
+        attempt(index, style)
+    if not found.feeds:
+        raise OpfitError(
+            f"The model fails on every input made up to verify it: {found.refusals[-1]}",
+            "Give real inputs with --inputs, or add --no-verify.",
+        )
+    return found
+
+
+def _run_sample(session: Session, feed: Tensors, index: int) -> Tensors:
+    try:
+        return session.run(feed)
+    except RunError as error:
+        raise OpfitError(
+            f"The original model fails on sample {index}: {error}",
+            "Check the sample's values against what the model takes.",
+        ) from None
+
+
+def _probe_count(graph: Graph) -> int:
+    """More for a cheap model, whose few values cover less."""
+    cost = sum(macs(n) + _COST_OF_NODE + _COST_OF_ELEMENT * elements(n.y) for n in graph.nodes)
+    most = MAX_PROBES if all(node.static for node in graph.nodes) else 2  # Cost unknown.
+    return max(1, min(_PROBE_BUDGET // max(cost, 1), most))
+
+
+def _suffices(found: References) -> bool:
+    """Whether some probe ran without NaN, and every output tells something."""
+    if all(map(found.has_nan, range(found.samples, len(found.feeds)))):
+        return False
+    by_output = zip(*(outputs.values() for outputs in found.outputs))
+    return not any(why_uninformative([as_array(each) for each in all_]) for all_ in by_output)

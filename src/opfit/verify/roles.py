@@ -1,0 +1,79 @@
+"""What a model does with an input, and so which values make sense for it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from opfit.graph.ir import BOOL, Graph, Node, Value
+from opfit.graph.schemas import ELEMENTWISE, PARAMETERS, RESHAPES
+
+_MOVES = RESHAPES | {"Cast", "Concat", "Expand", "Pad", "Slice", "Split", "Tile", "Transpose"}
+_NEEDS_POSITIVE = frozenset({"Log", "Pow", "ReduceLogSum", "Sqrt"})
+_TAKES_SIZES = frozenset({"ConstantOfShape", "Loop", "Range", *PARAMETERS})
+_MAX_FOLLOWED = 256
+_SEQUENCE_LENGTHS = 4
+
+
+@dataclass(slots=True)
+class Role:
+    limit: int | None = None
+    """It indexes something, and must be from 0 to just under this."""
+    is_mask: bool = False
+    is_count: bool = False
+    """It sets a size or a length, or is an integer divisor: small, and at least 1."""
+    needs_positive: bool = False
+
+
+def role_of(graph: Graph, source: Value) -> Role:
+    """Follow a value through the nodes that only move it, and an integer through arithmetic too."""
+    role = Role(is_mask=source.dtype == BOOL or "mask" in source.name.lower())
+    reached = [source]
+    for value in reached:
+        for node in graph.consumers.get(value, ()):
+            for position, operand in enumerate(node.inputs):
+                if operand is value:
+                    _note_use(role, node, position, is_integer=source.dtype.kind in "iu")
+            if len(reached) < _MAX_FOLLOWED and _passes_on(node, value):
+                reached += [output for output in node.outputs if output not in reached]
+    return role
+
+
+def _passes_on(node: Node, value: Value) -> bool:
+    if node.op in _MOVES or node.op == "Gather":
+        return node.x is value or node.op == "Concat"
+    return node.op in ELEMENTWISE and value.dtype.kind in "iu" and node.y.dtype.kind in "iu"
+
+
+def _note_use(role: Role, node: Node, position: int, *, is_integer: bool) -> None:
+    role.needs_positive |= node.op in _NEEDS_POSITIVE and position == 0
+    if not is_integer:
+        return
+    if (limit := _index_limit(node, position)) is not None:
+        role.limit = min(limit, role.limit or limit)
+    elif node.op == "Cast" and node.y.dtype == BOOL:
+        role.is_mask = True
+    elif node.op in ("Div", "Mod"):
+        role.is_count |= position == 1
+    elif node.op in ("GRU", "LSTM", "RNN") and position == _SEQUENCE_LENGTHS:
+        role.is_count, role.limit = True, _least_size(node.x, slice(1)) + 1
+    elif node.op in _TAKES_SIZES:
+        role.is_count |= position > 0 or node.op not in PARAMETERS
+
+
+def _index_limit(node: Node, position: int) -> int | None:
+    if node.op in ("Gather", "GatherElements", "ScatterElements") and position == 1:
+        return _least_size(node.x, slice(node["axis"], node["axis"] + 1 or None))
+    if node.op in ("GatherND", "ScatterND") and position == 1:
+        first, depth = node["batch_dims"] or 0, _least_size(node.operands[1], slice(-1, None))
+        return _least_size(node.x, slice(first, first + depth))
+    if node.op == "OneHot" and position == 0:
+        return int(node.operands[1].scalar or 1)
+    if node.op == "RoiAlign" and position == 2:
+        return _least_size(node.x, slice(1))
+    return None
+
+
+def _least_size(value: Value, axes: slice) -> int:
+    """The smallest size on some axes, and at least 1. An open size counts as 1."""
+    dims = (value.dims or ())[axes]
+    return max(1, min((dim if isinstance(dim, int) else 1 for dim in dims), default=1))
