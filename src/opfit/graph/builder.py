@@ -52,13 +52,13 @@ class Builder:
         return self.emit(node.op, inputs, {**node.attrs, **changes}, len(node.outputs))
 
     @contextmanager
-    def idiom(self, name: str) -> Iterator[None]:
+    def idiom(self, name: str | None) -> Iterator[None]:
         """Mark the nodes made within as one idiom, which a target may take only as a whole."""
-        self._idiom = name
+        outer, self._idiom = self._idiom, name
         try:
             yield
         finally:
-            self._idiom = None
+            self._idiom = outer
 
     def constant(self, data: Any, dtype: DType) -> Value:
         if isinstance(data, int | float):
@@ -138,14 +138,15 @@ class Builder:
 def rebuild(
     graph: Graph,
     replace: Callable[[Node, Node], Sequence[Value] | None],
-    inputs: Mapping[Value, Value] | None = None,
+    new: dict[Any, Any] | None = None,
 ) -> Graph:
     """A new graph, made by one walk from the inputs to the outputs.
 
     `replace` gets each old node and its copy on the new inputs, and returns the values that stand
-    for its outputs, or None to keep the copy. `inputs` swaps values before the walk starts.
+    for its outputs, or None to keep the copy. `new` maps old values to new ones: the caller may
+    seed it, to swap inputs or constants, and may read it as the walk fills it.
     """
-    new: dict[Value | None, Any] = dict((inputs or {}).items())
+    new = {} if new is None else new
     for old in graph.nodes:
         operands = [new.get(value, value) for value in old.inputs]
         node = old if operands == list(old.inputs) else old.with_inputs(operands)

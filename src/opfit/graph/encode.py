@@ -14,6 +14,8 @@ from opfit.graph.schemas import OPSET, attribute_types, split_op
 from opfit.graph.spelling import FLATTENS, Unspellable, spell
 from opfit.graph.types import type_of
 
+COMMON_OPSET = 17
+"""onnxruntime has kernels for nearly all of it, while it lacks some of the newest versions."""
 _INLINE_BYTES = 1024
 _MAX_ORIGINS_SHOWN = 16
 
@@ -26,9 +28,9 @@ class Encoded:
     weights: dict[str, Value]
 
 
-def lowest_opset(graph: Graph, least: int) -> int:
+def lowest_opset(graph: Graph | Node, least: int = COMMON_OPSET) -> int:
     """The first opset from `least` on that can spell every node."""
-    nodes = list(graph.walk())
+    nodes = [graph] if isinstance(graph, Node) else list(graph.walk())
     for opset in range(least, OPSET + 1):
         try:
             for node in nodes:
@@ -56,11 +58,12 @@ def single_node_model(
     attrs: Mapping[str, Any],
     count: int,
     inline: Callable[[Value], bool],
+    opset: int = OPSET,
 ) -> onnx.ModelProto:
     """One node with untyped outputs. Constants that `inline` picks are also initializers."""
-    model = _empty_model(OPSET, 0, {split_op(op)[0]}, {})
+    model = _empty_model(opset, 0, {split_op(op)[0]}, {})
     attrs = {name: value for name, value in attrs.items() if name != FLATTENS}
-    spelling = spell(op, inputs, attrs, count, OPSET)
+    spelling = spell(op, inputs, attrs, count, opset)
     names = ["" if value is None else f"x{index}" for index, value in enumerate(spelling.inputs)]
     for name, given in zip(names, spelling.inputs):
         if given is not None:
@@ -69,7 +72,7 @@ def single_node_model(
             if value is not given or inline(value):
                 model.graph.initializer.append(onnx.numpy_helper.from_array(value.data, name))
     outputs = [model.graph.output.add(name=f"y{index}").name for index in range(count)]
-    _add_node(model.graph, op, names, outputs, spelling.attrs, OPSET)
+    _add_node(model.graph, op, names, outputs, spelling.attrs, opset)
     return model
 
 

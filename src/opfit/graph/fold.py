@@ -7,7 +7,7 @@ to numpy: a session for each would cost more than the rest of a run. All else ru
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ import onnx
 from opfit import limits
 from opfit.errors import OpfitError
 from opfit.graph import params
-from opfit.graph.encode import single_node_model
+from opfit.graph.encode import lowest_opset, single_node_model
 from opfit.graph.ir import OPAQUE, Array, Constant, Node, Value
 from opfit.graph.runtime import RunError, Session
 from opfit.graph.schemas import RANDOM, RESHAPES, schema
@@ -38,6 +38,19 @@ def _divide(_: Node, a: Array, b: Array) -> Any:
 def _fill(node: Node) -> Array:
     given = node["value"]
     return onnx.numpy_helper.to_array(given.t).reshape(()) if given else np.zeros((), np.float32)
+
+
+def _dequantize(node: Node, codes: Array, scale: Array, zero: Array | None = None) -> Any:
+    def spread(parameter: Array) -> Array:
+        parameter = parameter.astype(np.float32)
+        if parameter.size == 1:
+            return parameter.reshape(())
+        axis = params.axis(node)
+        if node["block_size"]:
+            return parameter.take(np.arange(codes.shape[axis]) // node["block_size"], axis)
+        return parameter.reshape(-1, *[1] * (codes.ndim - 1 - axis))
+
+    return (codes.astype(np.float32) - (0 if zero is None else spread(zero))) * spread(scale)
 
 
 def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -87,12 +100,12 @@ def fold(node: Node) -> list[Value] | None:
         return _fold_now(node)
     if growth(node) > limits.MAX_FOLDED_BYTES:
         return None
-    kernel = MOVES.get(node.op)
+    kernel = _dequantize if node.op == "DequantizeLinear" else MOVES.get(node.op)
     if kernel is None and all(v.dtype.kind in "fiub" for v in (*operands, node.y)):
         kernel = _ARITHMETIC.get(node.op)
     if kernel is None:
         return _fold_now(node)
-    return [derived(node.y, operands, lambda *arrays: _apply(kernel, node, arrays))]
+    return [derived(node.y, operands, partial(_apply, kernel, node))]
 
 
 def derived(like: Value, operands: list[Value], compute: Callable[..., Array]) -> Value:
@@ -102,6 +115,12 @@ def derived(like: Value, operands: list[Value], compute: Callable[..., Array]) -
     return Value(like.dtype, like.dims, like.name, constant)
 
 
+def quantized_weights(node: Node) -> Value:
+    """The output of a DequantizeLinear of constants: a constant that still knows its codes."""
+    node.y.constant = derived(node.y, node.operands, partial(_apply, _dequantize, node)).constant
+    return node.y
+
+
 def growth(node: Node) -> int:
     """By how many bytes a static node's outputs exceed its inputs."""
     return sum(value.nbytes for value in node.outputs) - sum(v.nbytes for v in node.operands)
@@ -109,11 +128,12 @@ def growth(node: Node) -> int:
 
 def evaluate(node: Node) -> list[Array]:
     """Run a node on its constant inputs in onnxruntime."""
-    model = single_node_model(node.op, node.inputs, node.attrs, len(node.outputs), lambda _: True)
+    count, opset = len(node.outputs), lowest_opset(node)
+    model = single_node_model(node.op, node.inputs, node.attrs, count, lambda _: True, opset)
     return list(Session(model.SerializeToString()).run({}).values())
 
 
-def _apply(kernel: Callable[..., Any], node: Node, arrays: tuple[Array, ...]) -> Array:
+def _apply(kernel: Callable[..., Any], node: Node, *arrays: Array) -> Array:
     try:
         with np.errstate(all="ignore"):
             return np.asarray(kernel(node, *arrays)).astype(node.y.dtype, copy=False)

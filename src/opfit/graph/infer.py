@@ -85,6 +85,8 @@ def _ask_onnx(
                 opset_imports=[onnx.helper.make_opsetid("", OPSET)],
             )
         else:  # Only the whole-model call looks into an operator's function body.
+            defaults = (a.default_value for a in defined.attributes.values() if a.name not in attrs)
+            node.attribute.extend(default for default in defaults if default.type)
             inferred = onnx.shape_inference.infer_shapes(model, strict_mode=True)
             types = {entry.name: entry.type for entry in inferred.graph.output}
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:

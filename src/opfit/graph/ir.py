@@ -197,7 +197,7 @@ class Node:
     def with_inputs(self, inputs: Sequence[Value | None]) -> Node:
         """The same node, with new outputs, on other inputs of the same types and shapes."""
         node = Node(self.op, inputs, self.attrs, [out.twin() for out in self.outputs], self.origin)
-        node.written_as, node.idiom = self.written_as, self.idiom
+        node.idiom = self.idiom
         return node
 
     def __getitem__(self, attribute: str) -> Any:

@@ -17,7 +17,7 @@ from opfit import limits
 from opfit.errors import OpfitError
 from opfit.graph import symbolic
 from opfit.graph.builder import Builder
-from opfit.graph.fold import derived, evaluate, growth
+from opfit.graph.fold import growth, quantized_weights
 from opfit.graph.foreign import foreign_outputs
 from opfit.graph.infer import ShapeError, infer
 from opfit.graph.ir import (
@@ -232,8 +232,7 @@ class Reader:
             return [constant]
         if not node.activations and node.static:
             if node.op == "DequantizeLinear":
-                node.y.constant = derived(node.y, [], lambda: evaluate(node)[0]).constant
-                return node.outputs
+                return [quantized_weights(node)]
             grown = max(0, growth(node))
             if self._folded_bytes + grown > limits.MAX_TOTAL_FOLDED_BYTES:
                 return node.outputs

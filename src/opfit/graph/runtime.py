@@ -12,7 +12,6 @@ from opfit.graph.ir import Array, Graph
 from opfit.graph.save import to_proto
 
 _FATAL_ONLY = 4
-_LEAST_OPSET = 17
 
 
 class RunError(Exception):
@@ -51,7 +50,7 @@ class Session:
     @classmethod
     def of(cls, graph: Graph) -> Session:
         """A session for a graph of under 2 GB that has not been written."""
-        return cls(to_proto(graph, lowest_opset(graph, _LEAST_OPSET)).SerializeToString())
+        return cls(to_proto(graph, lowest_opset(graph)).SerializeToString())
 
     def run(self, tensors: Mapping[str, Array]) -> dict[str, Array]:
         """All outputs, by name. Tensors that the model does not take are ignored."""

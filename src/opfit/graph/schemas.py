@@ -73,7 +73,8 @@ def schema(op: str, opset: int = OPSET) -> onnx.defs.OpSchema | None:
 def attribute_types(op: str, opset: int = OPSET) -> dict[str, int]:
     """The `AttributeProto` type of each attribute."""
     found = schema(op, opset)
-    return {name: int(a.type) for name, a in found.attributes.items()} if found else {}
+    attributes: dict[str, Any] = found.attributes if found else {}
+    return {name: int(a.type) for name, a in attributes.items()}
 
 
 @cache

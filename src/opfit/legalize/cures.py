@@ -1,0 +1,37 @@
+"""Which rewrites would cure a finding, asked of the same passes that `fit` runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from opfit.graph.builder import rebuild
+from opfit.graph.ir import Graph, Node, Value
+from opfit.graph.views import view_of
+from opfit.legalize.legalizer import Legalizer
+from opfit.legalize.movement import LAY_OUT_VIEWS
+from opfit.legalize.pricing import TAKEN
+from opfit.rewrites import catalogue
+from opfit.targets.judge import Judge
+
+
+def cures(graph: Graph, judge: Judge, nodes: Iterable[Node]) -> dict[Node, tuple[str, ...]]:
+    """For each node, the rewrites that get it onto the device. Empty where none do."""
+    legalizer = Legalizer(judge, catalogue())
+    return {node: _cure(legalizer, judge, node) for node in nodes}
+
+
+def _cure(legalizer: Legalizer, judge: Judge, node: Node) -> tuple[str, ...]:
+    if not node.static:
+        return ()
+    if view_of(node):
+        return (LAY_OUT_VIEWS,)
+    inputs = {f"x{index}": x for index, x in enumerate(dict.fromkeys(node.activations))}
+    alone = Graph(inputs, {f"y{index}": y for index, y in enumerate(node.outputs)})
+    fresh: dict[Value, Value] = {x: x.twin() for x in inputs.values()}
+    lowered = legalizer.legalize(
+        legalizer.normalize(rebuild(alone, lambda *_: None, fresh)), lavish=True
+    )
+    computing = [new for new in lowered.nodes if not view_of(new) and new.op != "Cast"]
+    if any(judge.assess(new).verdict not in TAKEN for new in computing):
+        return ()
+    return tuple(dict.fromkeys(name for new in lowered.nodes for name in new.origin.rewrites))

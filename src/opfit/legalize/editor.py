@@ -1,0 +1,102 @@
+"""The passes that apply a rewrite wherever it matches, with no search."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+
+from opfit.graph.builder import rebuild
+from opfit.graph.fold import fold
+from opfit.graph.infer import ShapeError, frozen
+from opfit.graph.ir import Graph, Node, Value
+from opfit.graph.schemas import RANDOM, schema
+from opfit.legalize.ledger import Application
+from opfit.legalize.search import by_operator
+from opfit.rewrites.base import Declined, Rewrite, Rewriter
+
+_MAX_COMPARED_SIZE = 64
+
+
+class Editor(Rewriter):
+    """Applies the first rewrite that matches each node, and merges nodes that are the same."""
+
+    def __init__(
+        self,
+        rewrites: Iterable[Rewrite],
+        accepts: Callable[[Node], bool],
+        can_lower: Callable[[Node], bool],
+        pinned: Collection[str],
+        keep_legal: bool = False,
+    ) -> None:
+        """With `keep_legal`, an edit stands only if the target takes every node that it makes."""
+        super().__init__()
+        self.applications: list[Application] = []
+        self._rewrites = by_operator(rewrites)
+        self._accepts, self._can_lower = accepts, can_lower
+        self._pinned = pinned
+        self._keep_legal = keep_legal
+        self._shared: set[Value] = set()
+        self._seen: dict[Hashable, Sequence[Value]] = {}
+
+    def run(self, graph: Graph) -> Graph:
+        def edit(old: Node, node: Node) -> Sequence[Value]:
+            if node.y.constant:
+                return node.outputs
+            if node.written_as:  # From here on, a node is judged as it will be written.
+                node = node.with_inputs(node.inputs)
+            if self._is_pinned(node):
+                return node.outputs
+            outputs = fold(node) if old.activations else None
+            outputs = outputs or self._edit(node)
+            for before, after in zip(old.outputs, outputs):
+                if not graph.sole_consumer(before):
+                    self._shared.add(after)
+            return outputs
+
+        return rebuild(graph, edit)
+
+    def place(self, node: Node) -> Sequence[Value]:
+        if folded := fold(node):
+            return folded
+        if self._keep_legal and not self._accepts(node):
+            raise Declined("the target would not take the result")
+        return self._edit(node)
+
+    def accepts(self, node: Node) -> bool:
+        return self._accepts(node)
+
+    def can_lower(self, node: Node) -> bool:
+        return self._can_lower(node)
+
+    def absorb(self, value: Value, *ops: str) -> Node:
+        if value in self._shared or (value.producer and self._is_pinned(value.producer)):
+            raise Declined("something else needs the input")
+        return super().absorb(value, *ops)
+
+    def _is_pinned(self, node: Node) -> bool:
+        return bool(self._pinned) and any(name in self._pinned for name in node.origin.nodes)
+
+    def _edit(self, node: Node) -> Sequence[Value]:
+        outer = self.origin
+        for rewrite in self._rewrites.get(node.op, ()):
+            self.origin = node.origin.through(rewrite.name)
+            try:
+                outputs = rewrite.apply(self, node)
+            except (Declined, ShapeError):
+                continue
+            finally:
+                self.origin = outer
+            self.applications.append(Application(rewrite, node, ()))
+            return outputs
+        if node.op in RANDOM or not schema(node.op):
+            return node.outputs
+        key = node.op, frozen(node.attrs), len(node.outputs), *map(_identity, node.inputs)
+        outputs_seen = self._seen.setdefault(key, node.outputs)
+        if outputs_seen is not node.outputs:
+            self._shared.update(outputs_seen)
+        return outputs_seen
+
+
+def _identity(value: Value | None) -> Hashable:
+    if value and value.constant and value.size <= _MAX_COMPARED_SIZE and not value.producer:
+        return value.dtype, value.dims, value.data.tobytes()
+    return value

@@ -1,0 +1,85 @@
+"""What an attempt has spent and made so far, so that it can be weighed, undone and redone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from opfit.graph.infer import ShapeError
+from opfit.graph.ir import Node, Value
+from opfit.graph.spelling import Unspellable
+from opfit.graph.views import View
+from opfit.rewrites.base import Declined, Rewrite
+
+
+class Application(NamedTuple):
+    """One rewrite as it was applied, enough to test it on its own."""
+
+    rewrite: Rewrite
+    node: Node
+    variant: tuple[Any, ...]
+
+
+@dataclass(slots=True)
+class Plan:
+    """One way to lower a node."""
+
+    bound: float = math.inf
+    """The attempt is dropped once it costs this much."""
+    cost: float = 0
+    macs: int = 0
+    device_nodes: int = 0
+    outputs: Sequence[Value] = ()
+    views: list[tuple[Value, View, Value]] = field(default_factory=list)
+    applications: list[Application] = field(default_factory=list)
+
+
+class Ledger:
+    """The plan under way, and the views that exist as real tensors, which cost nothing again."""
+
+    def __init__(self) -> None:
+        self.plan = Plan()
+        self.most_macs: float = math.inf
+        self.ran_out_of_macs = False
+        self._views: dict[Value, dict[View, Value]] = {}
+
+    def spend(self, cost: float, macs: int = 0, device_nodes: int = 0) -> None:
+        plan = self.plan
+        plan.cost += cost
+        plan.macs += macs
+        plan.device_nodes += device_nodes
+        if plan.cost >= plan.bound:
+            raise Declined("another chain is cheaper")
+        if plan.macs > self.most_macs:
+            self.ran_out_of_macs = True
+            raise Declined("it adds too much work")
+
+    def views_of(self, source: Value) -> dict[View, Value]:
+        return self._views.get(source) or {}
+
+    def add_view(self, source: Value, view: View, value: Value) -> None:
+        if self._views.setdefault(source, {}).setdefault(view, value) is value:
+            self.plan.views.append((source, view, value))
+
+    def attempt(self, build: Callable[[], Sequence[Value]], bound: float) -> Plan | None:
+        """Try a way of making some values. Nothing of it remains unless it is then adopted."""
+        outer, plan = self.plan, Plan(min(bound, self.plan.bound - self.plan.cost))
+        self.plan = plan
+        try:
+            plan.outputs = build()
+        except (Declined, ShapeError, Unspellable):
+            return None
+        finally:
+            self.plan = outer
+            for source, view, _ in plan.views:
+                self._views[source].pop(view, None)
+        return plan
+
+    def adopt(self, plan: Plan) -> Sequence[Value]:
+        self.spend(plan.cost, plan.macs, plan.device_nodes)
+        self.plan.applications += plan.applications
+        for made in plan.views:
+            self.add_view(*made)
+        return plan.outputs

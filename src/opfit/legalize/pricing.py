@@ -1,0 +1,82 @@
+"""Whether a target takes a node, and what the node costs there."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from opfit.analysis.work import elements, macs
+from opfit.graph import params
+from opfit.graph.ir import Node
+from opfit.graph.schemas import RESHAPES
+from opfit.graph.spelling import Unspellable, spell
+from opfit.targets.judge import Judge
+
+# The unit is one element read or written by the fastest engine.
+_PER_NODE = 2000.0
+_PER_MAC = 1 / 16
+_RESHAPE_SHARE = 1 / 8  # Often free, but not on a device that stores channels last.
+_DOUBT_FACTOR = 4
+TAKEN = ("ok", "slow", "risky")
+
+
+class Price(NamedTuple):
+    cost: float
+    macs: int
+    settled: bool
+    """Nothing is to be gained by rewriting the node."""
+
+
+def obstacle(node: Node, judge: Judge) -> str | None:
+    """Why no accelerator stage can hold a node, whatever the target's table says."""
+    if not node.static or any(not inner.static for b in node.bodies for inner in b.graph.walk()):
+        return "a shape depends on the data"
+    try:
+        for each in (node, *(inner for body in node.bodies for inner in body.graph.walk())):
+            opset = judge.target.max_opset
+            spell(each.op, each.explicit_inputs, each.attrs, len(each.outputs), opset)
+    except Unspellable as error:
+        return str(error)
+    return None
+
+
+def own_op(node: Node) -> str | None:
+    """The operator, if it is the user's own choice."""
+    return None if node.origin.rewrites else node.op
+
+
+def price(node: Node, judge: Judge, users_op: str | None = None) -> Price | None:
+    """None if the target refuses the node.
+
+    An operator that only the vendor's importer knows is taken where the user wrote it (`users_op`),
+    and never brought in.
+    """
+    if not node.static:
+        return None
+    assessment = judge.assess(node)
+    if assessment.verdict not in TAKEN or (assessment.translated and node.op != users_op):
+        return None
+    if obstacle(node, judge):
+        return None
+    work = macs(node)
+    cost = _PER_NODE + assessment.slowdown * (work * _PER_MAC + _traffic(node))
+    is_doubtful = assessment.verdict != "ok" and not assessment.leave
+    if assessment.verdict == "risky" or (is_doubtful and assessment.slowdown == 1):
+        cost *= _DOUBT_FACTOR
+    on_slow_engine = work > 0 and assessment.slowdown > 1
+    return Price(cost, work, assessment.leave or not (is_doubtful or on_slow_engine))
+
+
+def least_cost(node: Node) -> float:
+    """What the node would cost on a target that took it perfectly."""
+    return _PER_NODE + macs(node) * _PER_MAC + _traffic(node)
+
+
+def _traffic(node: Node) -> float:
+    if node.op in ("Slice", "Gather"):
+        return 2 * elements(node.y)
+    moved = sum(map(elements, (*node.activations, *node.outputs)))
+    if node.op in RESHAPES:
+        return moved * _RESHAPE_SHARE
+    if node.op == "Transpose" and params.permutation(node)[-1:] != (node.x.rank - 1,):
+        return moved * 1.5  # It cannot copy whole rows.
+    return moved

@@ -1,0 +1,285 @@
+"""The search for the cheapest chain of rewrites that ends in nodes which the target takes.
+
+The search is the builder that rewrites write to, so each node that a rewrite makes is lowered in
+turn as it is made. An attempt ends early once it costs more than the best so far.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from opfit.analysis.bounds import bounds
+from opfit.analysis.work import macs
+from opfit.graph import params
+from opfit.graph.fold import fold
+from opfit.graph.infer import frozen
+from opfit.graph.ir import FLOATS, DType, Node, Value
+from opfit.graph.types import code_of
+from opfit.graph.views import View, trace, view_of
+from opfit.legalize.ledger import Application, Ledger, Plan
+from opfit.legalize.movement import HOST_COST, Mover, pending_view
+from opfit.legalize.pricing import Price, least_cost, own_op, price
+from opfit.rewrites.base import Declined, Phase, Rewrite, Rewriter
+from opfit.rewrites.quantized import view_of_quantized
+from opfit.targets.judge import Judge
+
+_MAX_DEPTH = 7
+_MAX_OPTIONAL_DEPTH = 3
+_Choice = tuple[Rewrite, int] | None
+"""A rewrite and the index of its variant, or None for keeping the node."""
+
+
+def by_operator(rewrites: Iterable[Rewrite]) -> dict[str, list[Rewrite]]:
+    """Rewrites by their root operator, in order. Under "*" are those that take any."""
+    index: dict[str, list[Rewrite]] = {}
+    for rewrite in rewrites:
+        for op in rewrite.ops:
+            index.setdefault(op, []).append(rewrite)
+    return index
+
+
+class Search(Rewriter):
+    """Lowers the nodes of one graph, each after its producers."""
+
+    def __init__(self, judge: Judge, rewrites: Sequence[Rewrite], inputs: Iterable[Value]) -> None:
+        super().__init__()
+        self.ledger = Ledger()
+        self._judge = judge
+        self._tidyings = by_operator(r for r in rewrites if r.phase == "tidy")
+        self._rewrites = by_operator(r for r in rewrites if r.phase != "tidy")
+        self._mover = Mover(self.ledger, self._price)
+        self._mover.hosted.update(inputs)
+        self._carriers: set[Value] = set()
+        self._chain: list[tuple[Rewrite, str]] = []
+        self._phases: tuple[Phase, ...] = ("layout", "lower")
+        self._optional = False
+        self._own_op: str | None = None
+        self._worked: dict[Hashable, _Choice] = {}
+        self._hopeless: set[Hashable] = set()
+        self._failed_within: set[Hashable] = set()
+
+    def lower(self, node: Node, spare_macs: float, optional_macs: float) -> Sequence[Value] | None:
+        """Values for a node's outputs that the device computes, or None if there are none.
+
+        A chain may add `spare_macs` multiply-adds, or `optional_macs` if the node is taken anyway.
+        """
+        self.origin, self._own_op = node.origin, own_op(node)
+        if view := view_of(node):
+            source = trace(node.y)[0]
+            if self._mover.is_pending(source):  # Two views that do not compose.
+                node = node.with_inputs([self.real(node.x)])
+            return [self._mover.take(node, view)]
+        own = self._price(node)
+        if own and own.settled and not any(map(self._is_pending, node.operands)):
+            return node.outputs
+        self._optional = own is not None
+        self.ledger.most_macs = macs(node) + (optional_macs if own else spare_macs)
+        self._failed_within.clear()
+        key = self._signature(node)
+        plan = None if key in self._hopeless else self._best(node, own, key)
+        self.ledger.most_macs = math.inf
+        if plan is None:
+            self._hopeless.add(key)
+            return None
+        return self.ledger.adopt(plan)
+
+    def leave(self, node: Node) -> Sequence[Value]:
+        """Keep a node as it is, wherever it then runs."""
+        node = self._on_real_inputs(node, anywhere=True)
+        self._mover.hosted.update(node.outputs)
+        for y in node.outputs:
+            if y.static:
+                y.facts["view"] = y, View.contiguous(y.shape)  # Nothing may look past it.
+        return node.outputs
+
+    def real(self, x: Value, anywhere: bool = True) -> Value:
+        """A tensor that some real node computes, for a value that may be pending."""
+        if self._mover.is_pending(x):
+            return self._mover.realize(x, partial(self.real, anywhere=anywhere), anywhere)
+        if x not in self._carriers:
+            return x
+        plain = View.contiguous(x.shape)
+        if plain not in self.ledger.views_of(x):
+            assert x.producer
+            cast = x.producer.with_inputs(x.producer.inputs)
+            plan = self.ledger.attempt(partial(self._keep, cast, self._price(cast)), math.inf)
+            if plan is None and not anywhere:
+                raise Declined(f"the target cannot convert to {x.dtype}")
+            (y,) = self.ledger.adopt(plan) if plan else self.leave(cast)
+            self.ledger.add_view(x, plain, y)
+        return self.ledger.views_of(x)[plain]
+
+    # What rewrites call.
+
+    def place(self, node: Node) -> Sequence[Value]:
+        if folded := fold(node):
+            return folded
+        if not node.static:
+            raise Declined("a shape depends on the data")
+        if view := view_of(node):
+            return [self.view(node.x, view)]
+        for tidying in self._tidyings.get(node.op, ()):
+            with suppress(Declined):
+                return tidying.apply(self, node)
+        own = self._price(node)
+        is_plain = own and own.settled and not any(map(self._is_pending, node.operands))
+        if is_plain or not self._phases:
+            return self._keep(node, own)
+        key = self._signature(node)
+        plan = None if key in self._failed_within else self._best(node, own, key)
+        if plan:
+            return self.ledger.adopt(plan)
+        if self.ledger.plan.bound == math.inf:
+            self._failed_within.add(key)
+        if node.op == "Cast" and trace(node.x)[0] in self._mover.hosted:
+            self.ledger.spend(HOST_COST)
+            return self.leave(node)
+        raise Declined(f"the target does not take {node.op} here")
+
+    def view(self, x: Value, view: View) -> Value:
+        if x.constant:
+            return view_of_quantized(x, view) or Rewriter().view(x, view)
+        return pending_view(x, view, self.origin)
+
+    def carry(self, x: Value, dtype: DType) -> Value:
+        if x.constant or x.dtype == dtype:
+            return self.cast(x, dtype)
+        source, view = trace(x)
+        cast = Node(
+            "Cast", [source], {"to": code_of(dtype)}, [Value(dtype, source.dims)], self.origin
+        )
+        self._carriers.add(cast.y)
+        return self.view(cast.y, view)
+
+    def cast(self, x: Value, dtype: DType) -> Value:
+        if x.dtype != dtype and x.static and (source := trace(x)[0]) in self._carriers:
+            assert source.producer
+            return self.cast(self.view(source.producer.x, trace(x)[1]), dtype)
+        return super().cast(x, dtype)
+
+    def accepts(self, node: Node) -> bool:
+        return self._price(node) is not None
+
+    @contextmanager
+    def terminal(self) -> Iterator[None]:
+        outer, self._phases = self._phases, self._phases[:1]
+        try:
+            yield
+        finally:
+            self._phases = outer
+
+    # The search proper.
+
+    def _best(self, node: Node, own: Price | None, key: Hashable) -> Plan | None:
+        if key in self._worked:
+            choice = self._worked[key]
+            variants = choice[0].variants(node) if choice else []
+            if choice is None or (choice[1] < len(variants) and self._may_use(choice[0], node)):
+                variant = variants[choice[1]] if choice else ()
+                if plan := self._attempt(node, own, choice and choice[0], variant, math.inf):
+                    return plan
+        best: Plan | None = None
+        chosen: _Choice = None
+        enough = least_cost(node)
+        for choice, variant in self._choices(node, own):
+            bound = best.cost if best else math.inf
+            if plan := self._attempt(node, own, choice and choice[0], variant, bound):
+                best, chosen = plan, choice
+                if plan.cost <= enough:
+                    break
+        if best:
+            self._worked[key] = chosen
+        return best
+
+    def _choices(self, node: Node, own: Price | None) -> Iterator[tuple[_Choice, tuple[Any, ...]]]:
+        """The ways to try. A tie goes to the earlier one."""
+        follows_layout = any(map(self._mover.is_pending, node.operands))
+        if own and not follows_layout:
+            yield None, ()
+        if all(x.size for x in (*node.operands, *node.outputs)):
+            rewrites = [
+                *self._rewrites.get(node.op, ()),
+                *(() if own else self._rewrites.get("*", ())),
+            ]
+            stays_itself = own and (own.settled or node.idiom)
+            for rewrite in rewrites:
+                if self._may_use(rewrite, node) and not (
+                    stays_itself and rewrite.phase != "layout"
+                ):
+                    for index, variant in enumerate(rewrite.variants(node)):
+                        yield (rewrite, index), variant
+        if own and follows_layout:
+            yield None, ()
+
+    def _may_use(self, rewrite: Rewrite, node: Node) -> bool:
+        if rewrite.phase not in self._phases:
+            return False
+        if params.has_runtime_parameters(node) and not rewrite.dynamic:
+            return False
+        if rewrite.phase == "layout":
+            return True
+        if self._optional and rewrite.condition:
+            return False
+        depth = _MAX_OPTIONAL_DEPTH if self._optional else _MAX_DEPTH
+        return len(self._chain) < depth and (rewrite, node.op) not in self._chain
+
+    def _attempt(
+        self,
+        node: Node,
+        own: Price | None,
+        rewrite: Rewrite | None,
+        variant: tuple[Any, ...],
+        bound: float,
+    ) -> Plan | None:
+        if rewrite is None:
+            return self.ledger.attempt(partial(self._keep, node, own), bound)
+        is_layout = rewrite.phase == "layout"
+        origin, phases = self.origin, self._phases
+        self.origin, self._phases = origin.through(rewrite.name), () if is_layout else phases
+        self._chain.append((rewrite, node.op))
+        try:
+            with self.idiom(node.idiom if is_layout else None):
+                plan = self.ledger.attempt(partial(rewrite.apply, self, node, variant), bound)
+        finally:
+            self._chain.pop()
+            self.origin, self._phases = origin, phases
+        if plan is None or (plan.cost >= HOST_COST and not plan.device_nodes):
+            return None
+        plan.applications.append(Application(rewrite, node, variant))
+        return plan
+
+    def _keep(self, node: Node, own: Price | None) -> Sequence[Value]:
+        if own is None:
+            raise Declined(f"the target does not take {node.op} here")
+        self.ledger.spend(own.cost, own.macs, device_nodes=1)
+        return self._on_real_inputs(node, anywhere=False).outputs
+
+    def _on_real_inputs(self, node: Node, anywhere: bool) -> Node:
+        inputs = tuple(x and self.real(x, anywhere) for x in node.inputs)
+        return node if inputs == node.inputs else node.with_inputs(inputs)
+
+    def _price(self, node: Node) -> Price | None:
+        return price(node, self._judge, self._own_op)
+
+    def _is_pending(self, x: Value) -> bool:
+        return x in self._carriers or self._mover.is_pending(x)
+
+    def _signature(self, node: Node) -> Hashable:
+        """What like nodes share. It picks the first choice to try; that choice is still checked."""
+        operands: list[Hashable] = []
+        for x in node.operands:
+            if x.constant:
+                is_small = x.size == 1 or (x.dtype not in FLOATS and x.size <= 4096)
+                operands.append((x.dtype, x.dims, x.data.tobytes() if is_small else None))
+            elif x.static and x.size:
+                source, view = trace(x)
+                made = tuple(self.ledger.views_of(source))
+                state = source in self._mover.hosted, source in self._carriers
+                reach = bounds(x) if node.op == "Pow" or x.dtype not in FLOATS else None
+                operands.append((x.dtype, source.dims, view, made, state, reach))
+        context = self._optional, self._phases, node.op == self._own_op
+        return node.op, frozen(node.attrs), node.idiom, len(node.outputs), context, *operands

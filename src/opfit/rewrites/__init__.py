@@ -1,0 +1,28 @@
+"""Identities between graphs. None of them knows any target."""
+
+from __future__ import annotations
+
+from functools import cache
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from opfit.rewrites.base import Rewrite
+
+# Of two chains that cost the same, the search takes the one from the earlier family.
+FAMILIES = (
+    *("tidying", "raising", "masks", "fusions", "layout", "products", "narrowing", "images"),
+    *("convolutions", "pooling", "resizing", "normalizations", "reductions", "activations"),
+    *("arithmetic", "functions", "slicing", "indexing", "sampling", "recurrent", "quantized"),
+    *("logic", "definitions"),
+)
+
+
+@cache
+def catalogue() -> tuple[Rewrite, ...]:
+    """Every built-in rewrite, family by family."""
+    from opfit.rewrites.base import Rewrite
+
+    modules = [import_module(f"{__name__}.{family}") for family in FAMILIES]
+    found = (item for module in modules for item in vars(module).values())
+    return tuple(dict.fromkeys(item for item in found if isinstance(item, Rewrite)))

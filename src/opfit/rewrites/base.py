@@ -1,0 +1,171 @@
+"""What a rewrite is, and what it may ask of the pass that applies it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from opfit import limits
+from opfit.graph.builder import Builder
+from opfit.graph.ir import FLOATS, Array, DType, Node, Value
+from opfit.results.fit import Exactness
+
+Phase: TypeAlias = Literal["tidy", "fuse", "lower", "layout"]
+"""When a rewrite runs.
+
+tidy       wherever it matches, before anything else
+fuse       wherever it matches, merging a node with its producer; again after the search
+lower      in the search, on a node that the target does not take well
+layout     in the search, as the last step of a chain: the same operator on other shapes
+
+An approximate rewrite runs before the search, whatever its phase, and only on request.
+"""
+Replacement: TypeAlias = Value | Sequence[Value]
+
+
+class Declined(Exception):
+    """The rewrite does not apply here. The message says why."""
+
+
+class Rewriter(Builder):
+    """The builder that a rewrite gets. The defaults here suit a rewrite that is run on its own."""
+
+    def accepts(self, node: Node) -> bool:
+        """Whether the target takes a node as it is."""
+        return False
+
+    def can_lower(self, node: Node) -> bool:
+        """Whether some chain of exact rewrites would make the target take a node."""
+        return False
+
+    def terminal(self) -> AbstractContextManager[None]:
+        """Nodes made within may only be laid out: rewriting them would just lead back here."""
+        return nullcontext()
+
+    def absorb(self, value: Value, *ops: str) -> Node:
+        """The producer of a value that nothing else reads, which the rewrite merges into its own."""
+        node = value.made_by(*ops)
+        if node is None:
+            raise Declined(f"the input is not made by {' or '.join(ops)}")
+        self.origin = node.origin.merged(self.origin)
+        return node
+
+    def carry(self, x: Value, dtype: DType) -> Value:
+        """`x` as a type that it stands in for. A later `cast` back may skip both conversions."""
+        return self.cast(x, dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Rewrite:
+    """A named identity: `build` makes, from a node, other nodes with the same outputs.
+
+    It need not know what any target takes; the search lowers the new nodes in turn.
+    """
+
+    name: str
+    summary: str
+    ops: frozenset[str]
+    build: Callable[..., Replacement]
+    exactness: Exactness
+    condition: str | None
+    phase: Phase
+    examples: tuple[str, ...]
+    choices: Callable[[Node], Iterable[Any]] | None
+    """The variants to try, best first. Each is passed to `build` as a third argument."""
+    dynamic: bool = False
+    """Whether it also takes nodes whose parameters are computed at run time."""
+
+    def variants(self, node: Node) -> list[tuple[Any, ...]]:
+        """The extra arguments for each way of applying this rewrite."""
+        try:
+            return [(choice,) for choice in self.choices(node)] if self.choices else [()]
+        except Declined:
+            return []
+
+    def apply(self, builder: Rewriter, node: Node, variant: tuple[Any, ...] = ()) -> list[Value]:
+        """The values that stand for the node's outputs. Raises `Declined`."""
+        built = self.build(builder, node, *variant)
+        outputs = [built] if isinstance(built, Value) else list(built)
+        if len(outputs) < len(node.outputs):
+            raise Declined("it does not compute the optional outputs")
+        for old, new in zip(node.outputs, outputs):
+            if old.dtype != new.dtype or (old.static and old.dims != new.dims):
+                raise Declined(f"it would turn {old} into {new}")
+        return outputs[: len(node.outputs)]
+
+
+def rewrite(
+    *ops: str | Iterable[str],
+    exactness: Exactness = "rounding",
+    condition: str | None = None,
+    phase: Phase = "lower",
+    examples: Sequence[str] = (),
+    choices: Callable[[Node], Iterable[Any]] | None = None,
+    dynamic: bool = False,
+) -> Callable[[Callable[..., Replacement]], Rewrite]:
+    """Make a function `(builder, node) -> outputs` a rewrite of the given root operators.
+
+    The function's name and the first line of its docstring are what users see. An example is
+    `inputs | nodes`, as docs/writing-a-rewrite.md describes.
+    """
+    roots = frozenset(op for given in ops for op in ([given] if isinstance(given, str) else given))
+
+    def define(build: Callable[..., Replacement]) -> Rewrite:
+        return Rewrite(
+            name=build.__name__.replace("_", "-"),
+            summary=(build.__doc__ or "").strip().partition("\n")[0],
+            ops=roots,
+            build=build,
+            exactness="conditional" if condition else exactness,
+            condition=condition,
+            phase=phase,
+            examples=tuple(examples),
+            choices=choices,
+            dynamic=dynamic,
+        )
+
+    return define
+
+
+def require(holds: object, reason: str) -> None:
+    if not holds:
+        raise Declined(reason)
+
+
+def require_float(value: Value) -> None:
+    require(value.dtype in FLOATS, "the tensor is not a float")
+
+
+def require_copies(count: int) -> None:
+    require(count <= limits.MAX_UNROLL, f"it needs more than {limits.MAX_UNROLL} copies")
+
+
+def require_table(elements: int) -> None:
+    """Decline before making a constant that is too large to be worth it."""
+    require(4 * elements <= limits.MAX_FOLDED_BYTES, "it needs too large a constant")
+
+
+def known(value: Value | None) -> Array:
+    """The data of an input that must be constant."""
+    if value is None or not value.constant:
+        raise Declined("an input is not constant")
+    return value.data
+
+
+def constant_operand(node: Node) -> tuple[Value, Value]:
+    """The computed and the constant input of a commutative node."""
+    first, second = node.operands
+    require(bool(first.constant) != bool(second.constant), "not exactly one input is constant")
+    return (second, first) if first.constant else (first, second)
+
+
+def region_rewrite(name: str, summary: str, condition: str | None = None) -> Rewrite:
+    """The entry, for listing and skipping, of an edit that is a pass of its own, with no root."""
+
+    def build(b: Rewriter, node: Node) -> Replacement:
+        raise Declined("it applies to regions, not to one node")
+
+    exactness: Exactness = "conditional" if condition else "rounding"
+    return Rewrite(name, summary, frozenset(), build, exactness, condition, "tidy", (), None)

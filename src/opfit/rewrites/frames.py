@@ -1,0 +1,175 @@
+"""Frames: the shapes on which an operator can run in place of the shapes that it was given.
+
+A tensor that reaches a node through Reshapes and Transposes is stored in some other order than
+the node sees. Cutting the node's axes into atoms, wherever the stored order breaks them, lets
+us regroup the atoms into any number of new axes. That grouping is a frame. A node that runs in the
+frame in which its input is already stored needs no data movement, and passes that frame on, so
+one layout spreads over a whole region.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from opfit.graph.builder import Builder
+from opfit.graph.ir import Value
+from opfit.graph.views import Digit, View, contiguous_digits, trace
+
+
+class Atom(NamedTuple):
+    """A factor of an axis. `inner` is the product of the factors that vary faster.
+
+    A size of 0 stands for the whole axis, however long it is in each tensor.
+    """
+
+    axis: int
+    size: int = 0
+    inner: int = 1
+
+
+Group: TypeAlias = tuple[Atom, ...]
+Frame: TypeAlias = tuple[Group, ...]
+"""An empty group is an axis of size 1."""
+Role: TypeAlias = Callable[[Atom], Hashable]
+"""Atoms may share a group only if the operator treats them alike."""
+
+
+def stored_frame(x: Value, whole: Iterable[int] = ()) -> Frame:
+    """The frame in which `x` is stored. Axes in `whole` stay one atom, where they begin."""
+    source, view = trace(x)
+    frame = _cut(view, source.shape) or _cut(View.contiguous(x.shape), x.shape)
+    assert frame is not None
+    for axis in whole:
+        frame = _made_whole(frame, axis)
+    return frame
+
+
+def plain_frame(shape: Sequence[int]) -> Frame:
+    return tuple((Atom(axis, size),) if size > 1 else () for axis, size in enumerate(shape))
+
+
+def _cut(view: View, source_shape: Sequence[int]) -> Frame | None:
+    groups = view.grouped(view.shape)
+    if groups is None:
+        return None
+    stored = contiguous_digits(source_shape)
+    found: list[list[tuple[int, Atom]]] = [[] for _ in stored]
+    for axis, digits in enumerate(groups):
+        inner = 1
+        for size, stride in reversed(digits):
+            while size > 1:
+                home = next(i for i, d in enumerate(stored) if d.size > 1 and d.stride <= stride)
+                part = min(size, stored[home].size * stored[home].stride // stride)
+                if part < 2 or size % part or (stored[home].size * stored[home].stride) % stride:
+                    # The source's axes cut across the view's, so only the order can be kept.
+                    return _cut(view, [math.prod(source_shape)]) if len(stored) > 1 else None
+                found[home].append((stride, Atom(axis, part, inner)))
+                size, stride, inner = size // part, stride * part, inner * part
+    return tuple(tuple(atom for _, atom in sorted(group, reverse=True)) for group in found)
+
+
+def _made_whole(frame: Frame, axis: int) -> Frame:
+    own = [atom for atom in atoms_of(frame) if atom.axis == axis]
+    if own:
+        first = max(own, key=lambda atom: atom.inner)
+        return tuple(
+            tuple(Atom(axis) if a == first else a for a in group if a == first or a.axis != axis)
+            for group in frame
+        )
+    # An axis of size 1 is stored nowhere. It goes before the next axis, in a free place if any.
+    later = [atom for atom in atoms_of(frame) if atom.axis > axis]
+    following = min(later, key=lambda atom: (atom.axis, -atom.inner), default=None)
+    index = next((i for i, group in enumerate(frame) if following in group), len(frame))
+    leads = index == len(frame) or frame[index][0] == following
+    if leads and index > (len(frame) > 2) and not frame[index - 1]:
+        return (*frame[: index - 1], (Atom(axis),), *frame[index:])
+    if following is None:
+        return (*frame, (Atom(axis),))
+    cut = frame[index].index(following)
+    group = (*frame[index][:cut], Atom(axis), *frame[index][cut:])
+    return (*frame[:index], group, *frame[index + 1 :])
+
+
+def atoms_of(frame: Frame) -> Group:
+    return tuple(atom for group in frame for atom in group)
+
+
+def runs(frame: Frame, role: Role) -> Frame:
+    """The groups, split wherever the role changes, without the empty ones."""
+    return tuple(tuple(run) for group in frame for _, run in itertools.groupby(group, role))
+
+
+def by_role(frame: Frame, role: Role) -> dict[Hashable, Group]:
+    """One group for each role, in the stored order."""
+    groups: dict[Hashable, Group] = {}
+    for atom in atoms_of(frame):
+        groups[role(atom)] = (*groups.get(role(atom), ()), atom)
+    return groups
+
+
+def as_image(groups: Frame) -> Iterator[Frame]:
+    """Up to three groups as [1, C, H, W], in each way worth trying."""
+    match groups:
+        case ():
+            yield (), (), (), ()
+        case (only,):
+            yield (), only, (), ()
+            yield (), (), (), only
+        case (first, second):
+            yield (), first, (), second
+            yield (), (), first, second
+        case (_, _, _):
+            yield (), *groups
+
+
+def candidate_frames(stored: Frame, role: Role) -> Iterator[Frame]:
+    """Frames for an operator, from those that move no data to those that need a Transpose."""
+    if all(len(set(map(role, group))) <= 1 for group in stored):
+        yield stored
+    gathered = tuple(by_role(stored, role).values())
+    for groups in (runs(stored, role), runs((atoms_of(stored),), role), gathered):
+        yield from as_image(groups)
+        yield groups
+    if len(gathered) <= 3:
+        for groups in itertools.permutations(gathered):
+            yield from as_image(groups)
+            yield groups
+
+
+def _digits(frame: Frame, shape: Sequence[int], axes: Mapping[int, int]) -> list[list[Digit]]:
+    strides = contiguous_digits(shape)
+    return [
+        [
+            Digit(atom.size or shape[own], strides[own].stride * atom.inner)
+            for atom in group
+            if (own := axes.get(atom.axis)) is not None and shape[own] != 1
+        ]
+        for group in frame
+    ]
+
+
+def _view(frame: Frame, shape: Sequence[int], axes: Mapping[int, int] | None) -> View:
+    groups = _digits(frame, shape, axes if axes is not None else {a: a for a in range(len(shape))})
+    sizes = [math.prod(digit.size for digit in group) for group in groups]
+    return View.of([digit for group in groups for digit in group], sizes)
+
+
+def enter(b: Builder, x: Value, frame: Frame, axes: Mapping[int, int] | None = None) -> Value:
+    """`x` in a frame. `axes` maps the frame's axes to those of `x`, where they differ."""
+    return b.view(x, _view(frame, x.shape, axes))
+
+
+def leave(
+    b: Builder, y: Value, frame: Frame, shape: Sequence[int], axes: Mapping[int, int] | None = None
+) -> Value:
+    """A result that was computed in a frame, as the tensor of the given shape that it stands for."""
+    return b.view(y, _view(frame, shape, axes).inverse(tuple(shape)))
+
+
+def locate(frame: Frame, axis: int) -> tuple[int, int]:
+    """Which of a frame's axes a whole axis leads, and how many cells one of its steps covers."""
+    index = next(i for i, group in enumerate(frame) if Atom(axis) in group)
+    return index, math.prod(atom.size for atom in frame[index][1:])

@@ -1,0 +1,86 @@
+"""Every rewrite, on each of its examples, in each of its variants."""
+
+import numpy as np
+import pytest
+from graphs import example_graph, run, worst_decibels
+
+from opfit.graph.builder import Builder, rebuild
+from opfit.graph.ir import FLOAT16, FLOAT32
+from opfit.rewrites import catalogue
+from opfit.rewrites.base import Declined, Rewriter
+
+FLOORS = {"exact": np.inf, "rounding": 110, "conditional": 110, "approximate": 3}
+CASES = [
+    pytest.param(rewrite, text, id=f"{rewrite.name}-{index}")
+    for rewrite in catalogue()
+    for index, text in enumerate(rewrite.examples)
+]
+
+
+class Agreeable(Rewriter):
+    """Stands for a target that takes whatever the rewrite makes, and none of what it is given."""
+
+    def __init__(self, graph):
+        super().__init__()
+        self._given = set(graph.nodes)
+
+    def accepts(self, node):
+        return node not in self._given
+
+    can_lower = accepts
+
+
+def rewritten(rewrite, graph):
+    """The graph with the rewrite applied to its last node, once for each variant that applies."""
+    root = graph.nodes[-1]
+    assert root.op in rewrite.ops or "*" in rewrite.ops
+    root.origin = root.origin.through("earlier")
+    results = []
+    for variant in rewrite.variants(root):
+        try:
+            outputs = dict(zip(root.outputs, rewrite.apply(Agreeable(graph), root, variant)))
+        except Declined:
+            continue
+        results.append(graph.with_outputs({k: outputs.get(v, v) for k, v in graph.outputs.items()}))
+    assert results, "the rewrite declines its own example"
+    return results
+
+
+def in_half_precision(graph):
+    """The graph with every float tensor and constant rounded to fp16, as a device would."""
+    b = Builder()
+
+    def rounded(x):
+        return b.cast(b.cast(x, FLOAT16), FLOAT32) if x and x.dtype == FLOAT32 else x
+
+    def edit(_, node):
+        return [rounded(y) for y in node.with_inputs([rounded(x) for x in node.inputs]).outputs]
+
+    return rebuild(graph, edit)
+
+
+def test_each_rewrite_has_a_name_of_its_own_a_summary_and_an_example():
+    rewrites = catalogue()
+    assert len({rewrite.name for rewrite in rewrites}) == len(rewrites)
+    assert [r.name for r in rewrites if not r.summary or (r.ops and not r.examples)] == []
+
+
+@pytest.mark.parametrize(("rewrite", "text"), CASES)
+def test_it_keeps_the_values(rewrite, text):
+    for seed in range(2):
+        graph, feeds = example_graph(text, seed)
+        expected = run(graph, feeds)
+        floor = 50 if "float16" in text else FLOORS[rewrite.exactness]
+        for result in rewritten(rewrite, graph):
+            assert result.nodes[-1:] != graph.nodes[-1:]
+            assert worst_decibels(expected, run(result, feeds)) >= floor, str(result)
+
+
+@pytest.mark.parametrize(
+    ("rewrite", "text"), [c for c in CASES if c.values[0].exactness != "approximate"]
+)
+def test_it_survives_half_precision(rewrite, text):
+    graph, feeds = example_graph(text)
+    expected = run(in_half_precision(graph), feeds)
+    for result in rewritten(rewrite, graph):
+        assert worst_decibels(expected, run(in_half_precision(result), feeds)) >= 40, str(result)
