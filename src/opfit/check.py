@@ -1,0 +1,143 @@
+"""`check`: every obstacle between a model and a target, in one run."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, TypedDict, Unpack, overload
+
+from opfit.analysis.idioms import mark_idioms
+from opfit.analysis.pending import mark_pending
+from opfit.errors import OpfitError, suggest
+from opfit.findings import Survey
+from opfit.graph.ir import OPAQUE, Graph
+from opfit.graph.load import Model, declared_inputs, load
+from opfit.graph.pins import Pins
+from opfit.graph.source import ModelLike, open_model
+from opfit.hub import resolve
+from opfit.partition.stages import Stage, partition
+from opfit.partition.summary import summarize
+from opfit.results.check import CheckResult
+from opfit.samples.images import ImageOptions
+from opfit.samples.reader import read_samples
+from opfit.targets.catalog import TargetLike, builtin_names, load_target
+from opfit.targets.judge import Judge
+
+
+class Pinning(TypedDict, total=False):
+    """The ways to fix a model's inputs."""
+
+    shapes: Mapping[str, Sequence[int]] | None
+    dims: Mapping[str, int] | None
+    values: Mapping[str, Any] | None
+    inputs: Any
+    """Real inputs, which fix the shapes that are still open."""
+    images: ImageOptions | None
+
+
+@overload
+def check(
+    model: ModelLike,
+    target: TargetLike,
+    *,
+    precision: str | None = None,
+    deny: Collection[str] = (),
+    detailed: bool | None = None,
+    **pinning: Unpack[Pinning],
+) -> CheckResult: ...
+@overload
+def check(
+    model: ModelLike,
+    target: list[Any] | tuple[TargetLike, ...] | None = None,
+    *,
+    precision: str | None = None,
+    deny: Collection[str] = (),
+    detailed: bool | None = None,
+    **pinning: Unpack[Pinning],
+) -> list[CheckResult]: ...
+def check(
+    model: ModelLike,
+    target: Any = None,
+    *,
+    precision: str | None = None,
+    deny: Collection[str] = (),
+    detailed: bool | None = None,
+    **pinning: Unpack[Pinning],
+) -> CheckResult | list[CheckResult]:
+    """Judge a model's own nodes on one target, on a list of them, or on all the built-in ones.
+
+    `detailed` results also have the rewrites that cure each cause, and a record of every node.
+    They take longer, so that is the default only where targets are named.
+    """
+    several = target is None or isinstance(target, list | tuple)
+    judges = judges_for(target if several else [target], precision, deny)
+    detailed = target is not None if detailed is None else detailed
+    loaded = load_pinned(model, **pinning)
+    graph = loaded.graph
+    name = model if isinstance(model, str) else loaded.source.name
+    mark_idioms(graph)
+    mark_pending(graph)
+    results = [
+        _result(name, loaded.node_count, Survey(graph, judge), None, detailed, detailed)
+        for judge in judges
+    ]
+    return results if several else results[0]
+
+
+def judge_model(
+    name: str, graph: Graph, node_count: int, judge: Judge, stages: Sequence[Stage] | None = None
+) -> CheckResult:
+    """The check of a graph with pinned shapes, without cures. `stages` replaces the partition."""
+    mark_idioms(graph)
+    return _result(name, node_count, Survey(graph, judge), stages, records=True, cures=False)
+
+
+def judges_for(
+    targets: Sequence[TargetLike] | None, precision: str | None, deny: Collection[str]
+) -> list[Judge]:
+    """A judge for each target given, or else for each built-in one that has the precision."""
+    if targets is not None:
+        return [Judge(load_target(target), precision, deny) for target in targets]
+    builtins = [load_target(name) for name in builtin_names()]
+    able = [t for t in builtins if precision is None or precision.lower() in t.precisions]
+    if not able:
+        known = [name for target in builtins for name in target.precisions]
+        raise OpfitError(f"No target has {precision!r}.", suggest(str(precision), known))
+    return [Judge(target, precision, deny) for target in able]
+
+
+def load_pinned(model: ModelLike, **pinning: Unpack[Pinning]) -> Model:
+    """Read a model, with as many of its inputs fixed as the user asked for."""
+    if unknown := sorted(pinning.keys() - Pinning.__annotations__.keys()):
+        raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
+    source = open_model(resolve(model))
+    values, sample_shapes = pinning.get("values") or {}, {}
+    if (inputs := pinning.get("inputs")) is not None:
+        needed = {name: v for name, v in declared_inputs(source).items() if name not in values}
+        sample_shapes = dict(read_samples(inputs, needed, pinning.get("images")).shapes)
+    shapes, dims = pinning.get("shapes") or {}, pinning.get("dims") or {}
+    return load(source, Pins(shapes, dims, values, sample_shapes))
+
+
+def _result(
+    name: str,
+    node_count: int,
+    survey: Survey,
+    stages: Sequence[Stage] | None,
+    records: bool,
+    cures: bool,
+) -> CheckResult:
+    graph, judge = survey.graph, survey.judge
+    if stages is None:
+        stages = partition(graph, survey.refused())
+    return CheckResult(
+        model=name,
+        target=judge.target.name,
+        precision=judge.precision,
+        node_count=node_count,
+        open_inputs=tuple(n for n, v in graph.inputs.items() if not v.static and v.dtype != OPAQUE),
+        placement=summarize(stages, survey.assessments),
+        verdicts=survey.verdicts(),
+        causes=survey.causes(cures),
+        findings=survey.findings(),
+        notes=survey.notes(),
+    )

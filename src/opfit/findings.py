@@ -1,0 +1,104 @@
+"""From a judge's word on each node to findings, and from findings to their causes."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from opfit.graph.ir import Graph, Node
+from opfit.results.check import OBSTACLES, WORST_FIRST, BrokenRule, Cause, Finding
+from opfit.results.placement import Verdict
+from opfit.targets.judge import Breach, Judge
+
+_EXAMPLES_TO_CURE = 6
+"""For each cause. They are of different operators, since those need different rewrites."""
+
+
+class Survey:
+    """The verdict on every node of a graph, in its subgraphs too."""
+
+    def __init__(self, graph: Graph, judge: Judge) -> None:
+        self.graph, self.judge = graph, judge
+        self.assessments = {node: judge.assess(node) for node in graph.walk()}
+        self._flagged = [node for node, found in self.assessments.items() if found.verdict != "ok"]
+        self._owners = {
+            inner: node
+            for node in graph.nodes
+            for body in node.bodies
+            for inner in body.graph.walk()
+        }
+
+    def refused(self) -> list[Node]:
+        return [node for node in self._flagged if self.assessments[node].verdict in OBSTACLES]
+
+    def verdicts(self) -> dict[Verdict, int]:
+        counts = Counter(found.verdict for found in self.assessments.values())
+        return {verdict: counts[verdict] for verdict in WORST_FIRST if verdict in counts}
+
+    def notes(self) -> tuple[str, ...]:
+        return tuple({note: None for found in self.assessments.values() for note in found.notes})
+
+    def findings(self) -> tuple[Finding, ...]:
+        return tuple(map(self._finding, self._flagged))
+
+    def causes(self, with_cures: bool) -> tuple[Cause, ...]:
+        groups: dict[tuple[Verdict, str], list[tuple[int, Breach]]] = {}
+        for position, node in enumerate(self._flagged):
+            for breach in self.assessments[node].breaches:
+                groups.setdefault((breach.verdict, breach.rule), []).append((position, breach))
+        order = sorted(groups, key=lambda key: (WORST_FIRST.index(key[0]), -len(groups[key])))
+        examples = {key: self._examples(groups[key]) if with_cures else [] for key in order}
+        cures = self._cures([node for nodes in examples.values() for node in nodes])
+        return tuple(
+            self._cause(groups[key], [cures.get(node, ()) for node in examples[key]])
+            for key in order
+        )
+
+    def _finding(self, node: Node) -> Finding:
+        found, owner = self.assessments[node], self._owners.get(node)
+        rules = [BrokenRule(b.rule, b.seen, b.verdict, b.source, b.basis) for b in found.breaches]
+        return Finding(
+            node=node.name,
+            op=_written_op(node),
+            verdict=found.verdict,
+            reason=" ".join(f"{broken.rule} Seen: {broken.seen}." for broken in rules),
+            rules=tuple(rules),
+            vendor_op=found.vendor_op,
+            engine=found.engine,
+            inside=owner.name if owner else None,
+        )
+
+    def _cause(self, group: list[tuple[int, Breach]], cures: list[tuple[str, ...]]) -> Cause:
+        first = group[0][1]
+        positions = dict(group)
+        ops = Counter(_written_op(self._flagged[position]) for position in positions)
+        return Cause(
+            rule=first.rule,
+            verdict=first.verdict,
+            source=first.source,
+            basis=first.basis,
+            ops=tuple(op for op, _ in ops.most_common()),
+            seen=tuple(dict.fromkeys(breach.seen for _, breach in group)),
+            findings=tuple(positions),
+            cures=tuple({name: None for chain in cures for name in chain}) if cures else None,
+        )
+
+    def _examples(self, group: list[tuple[int, Breach]]) -> list[Node]:
+        """Nodes that a rewrite could be tried on: it needs their shapes, and leaves subgraphs."""
+        by_op: dict[str, Node] = {}
+        for position, breach in group:
+            node = self._flagged[position]
+            curable = breach.verdict != "unknown" and not breach.leave
+            if curable and node.static and node not in self._owners:
+                by_op.setdefault(node.op, node)
+        return list(by_op.values())[:_EXAMPLES_TO_CURE]
+
+    def _cures(self, nodes: list[Node]) -> dict[Node, tuple[str, ...]]:
+        if not nodes:
+            return {}
+        from opfit.legalize.cures import cures  # Late: it brings in every rewrite.
+
+        return cures(self.graph, self.judge, nodes)
+
+
+def _written_op(node: Node) -> str:
+    return node.written_as[0] if node.written_as else node.op

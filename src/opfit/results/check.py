@@ -1,0 +1,77 @@
+"""What `check` found."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from opfit.results.placement import Placement, Verdict
+
+WORST_FIRST: tuple[Verdict, ...] = ("unsupported", "wrong", "unknown", "risky", "slow", "ok")
+OBSTACLES: frozenset[Verdict] = frozenset({"unsupported", "wrong"})
+"""The verdicts that keep a node off the accelerator."""
+
+
+class BrokenRule(Struct, frozen=True):
+    """One rule that one node breaks."""
+
+    rule: str
+    seen: str
+    verdict: Verdict
+    source: str
+    basis: str
+    """Whether the rule is documented, measured or inferred."""
+
+
+class Finding(Struct, frozen=True):
+    """A node whose verdict is not `ok`."""
+
+    node: str
+    op: str
+    verdict: Verdict
+    reason: str
+    rules: tuple[BrokenRule, ...]
+    vendor_op: str | None
+    engine: str | None
+    inside: str | None
+    """The top-level node whose subgraph holds this one."""
+
+
+class Cause(Struct, frozen=True):
+    """One rule, with every node that breaks it."""
+
+    rule: str
+    verdict: Verdict
+    source: str
+    basis: str
+    ops: tuple[str, ...]
+    seen: tuple[str, ...]
+    """The distinct values seen."""
+    findings: tuple[int, ...]
+    """Positions in `CheckResult.findings`."""
+    cures: tuple[str, ...] | None = None
+    """Rewrites that cure examples of it. None where no cure was looked for."""
+
+
+class CheckResult(Struct, frozen=True):
+    """One model on one target."""
+
+    model: str
+    target: str
+    precision: str
+    node_count: int
+    """The nodes in the file, before constants are folded."""
+    open_inputs: tuple[str, ...]
+    """Inputs whose shapes are not pinned."""
+    placement: Placement
+    verdicts: dict[Verdict, int]
+    """How many nodes have each verdict, worst first."""
+    causes: tuple[Cause, ...]
+    """Worst first, then most nodes first."""
+    findings: tuple[Finding, ...]
+    notes: tuple[str, ...]
+    """Remarks that change no verdict."""
+
+    @property
+    def obstacles(self) -> int:
+        """How many nodes are unsupported or wrong."""
+        return sum(self.verdicts.get(verdict, 0) for verdict in OBSTACLES)
