@@ -8,9 +8,9 @@ from opfit.graph.builder import rebuild
 from opfit.graph.ir import Graph, Node, Value
 from opfit.graph.views import view_of
 from opfit.legalize.legalizer import Legalizer
-from opfit.legalize.movement import LAY_OUT_VIEWS
 from opfit.legalize.pricing import TAKEN
 from opfit.rewrites import catalogue
+from opfit.rewrites.raising import LAY_OUT_VIEWS
 from opfit.targets.judge import Judge
 
 
@@ -24,7 +24,7 @@ def _cure(legalizer: Legalizer, judge: Judge, node: Node) -> tuple[str, ...]:
     if not node.static:
         return ()
     if view_of(node):
-        return (LAY_OUT_VIEWS,)
+        return (LAY_OUT_VIEWS.name,)
     inputs = {f"x{index}": x for index, x in enumerate(dict.fromkeys(node.activations))}
     alone = Graph(inputs, {f"y{index}": y for index, y in enumerate(node.outputs)})
     fresh: dict[Value, Value] = {x: x.twin() for x in inputs.values()}

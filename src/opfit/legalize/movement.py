@@ -16,8 +16,8 @@ from opfit.legalize.ledger import Ledger
 from opfit.legalize.pricing import Price
 from opfit.legalize.routes import routes
 from opfit.rewrites.base import Declined
+from opfit.rewrites.raising import LAY_OUT_VIEWS
 
-LAY_OUT_VIEWS = "lay-out-views"
 HOST_COST = 1e13
 """Dearer than any work on the device, since it may add a stage."""
 
@@ -106,7 +106,7 @@ def _follow(x: Value, steps: Sequence[Step], wanted: Value) -> Value:
     b = Builder()
     b.origin = wanted.producer.origin
     if not b.origin.rewrites and (len(steps) > 1 or x is not wanted.producer.x):
-        b.origin = b.origin.through(LAY_OUT_VIEWS)
+        b.origin = b.origin.through(LAY_OUT_VIEWS.name)
     for step in steps:
         x = b.op(step.op, x, **step.attrs)
     x.name = wanted.name

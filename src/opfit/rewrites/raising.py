@@ -14,6 +14,9 @@ RAISE_IDIOMS = region_rewrite(
 SPLIT_PROJECTIONS = region_rewrite(
     "split-projections", "A layer whose output is only cut up becomes one layer for each part."
 )
+LAY_OUT_VIEWS = region_rewrite(
+    "lay-out-views", "Reshapes and Transposes are merged, cancelled, or split into lower ranks."
+)
 
 
 def raised(b: Rewriter, idiom: Idiom, x: Value) -> Value | None:
