@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -30,7 +31,8 @@ def write_stages(path: Path, graph: Graph, stages: Sequence[Stage], target: Targ
         for stage in stages:
             if stage.device == "accelerator":
                 _require_one_file(stage.graph, target)
-    (path / "stages").mkdir(exist_ok=True)
+    shutil.rmtree(path / "stages", ignore_errors=True)  # An attempt that failed verification.
+    (path / "stages").mkdir()
     files = [path / stage_file(index, stage) for index, stage in enumerate(stages)]
     saver = Saver()
     for part, file in zip([*(stage.graph for stage in stages), graph], [*files, path / JOINED]):
