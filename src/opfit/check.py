@@ -129,13 +129,14 @@ def _result(
     graph, judge = survey.graph, survey.judge
     if stages is None:
         stages = partition(graph, survey.refused())
+    tensors = {name: value for name, value in graph.inputs.items() if value.dtype != OPAQUE}
     return CheckResult(
         model=name,
         target=judge.target.name,
         precision=judge.precision,
         node_count=node_count,
-        open_inputs=tuple(n for n, v in graph.inputs.items() if not v.static and v.dtype != OPAQUE),
-        placement=summarize(stages, survey.assessments),
+        open_inputs={name: value.dims for name, value in tensors.items() if not value.static},
+        placement=summarize(stages, survey.assessments, records),
         verdicts=survey.verdicts(),
         causes=survey.causes(cures),
         findings=survey.findings(),

@@ -60,8 +60,8 @@ class CheckResult(Struct, frozen=True):
     precision: str
     node_count: int
     """The nodes in the file, before constants are folded."""
-    open_inputs: tuple[str, ...]
-    """Inputs whose shapes are not pinned."""
+    open_inputs: dict[str, tuple[int | str | None, ...] | None]
+    """The inputs that are not pinned, with what is known of their shapes."""
     placement: Placement
     verdicts: dict[Verdict, int]
     """How many nodes have each verdict, worst first."""

@@ -1,0 +1,7 @@
+"""`python -m opfit`."""
+
+import sys
+
+from opfit.cli import main
+
+sys.exit(main())

@@ -1,0 +1,48 @@
+"""The command line: arguments, exit status and progress. No other code prints."""
+
+from __future__ import annotations
+
+import gc
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from opfit.cli.console import Console, discard_output
+from opfit.cli.failures import explain
+from opfit.cli.parser import build_parser
+from opfit.cli.status import Status
+from opfit.errors import OpfitError
+
+
+def main() -> int:
+    """The process: `execute`, with the settings that suit a program that is about to exit."""
+    # A graph is a great many objects that all live to the end, so collections find nothing.
+    gc.disable()
+    # Unwinding as on Ctrl-C removes a half-written folder.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    status = execute(sys.argv[1:])
+    gc.freeze()  # The interpreter's last collection would otherwise visit them all.
+    return status
+
+
+def execute(argv: Sequence[str]) -> int:
+    """Run one command line, and return its exit status."""
+    try:
+        options = build_parser().parse(argv)
+        command = import_module(f"opfit.cli.commands.{options.command}")
+        with Console(options.format) as console:
+            return int(command.execute(options, console))
+    except KeyboardInterrupt:
+        return Status.INTERRUPTED
+    except BrokenPipeError:
+        discard_output()
+        return Status.PIPE_CLOSED
+    except (OpfitError, OSError, MemoryError) as error:
+        Console().warn(explain(error, argv))
+        return Status.BAD_INPUT
+    except Exception as error:
+        if {"-v", "--verbose"} & set(argv):
+            sys.excepthook(type(error), error, error.__traceback__)
+        Console().warn(explain(error, argv))
+        return Status.BUG

@@ -1,0 +1,104 @@
+"""`opfit check`."""
+
+from __future__ import annotations
+
+import shlex
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from opfit.check import check, judges_for
+from opfit.cli.batch import Outcome, check_each
+from opfit.cli.console import Console
+from opfit.cli.failures import problem
+from opfit.cli.gates import failed_gates, gate_blocks, has_gates
+from opfit.cli.inputs import pinning, repeated
+from opfit.cli.status import Status
+from opfit.errors import OpfitError
+from opfit.report import check_summary
+from opfit.report.document import Block, Command, Paragraph, Span
+from opfit.report.figures import ranking
+from opfit.report.json import CheckReport, Unreadable
+from opfit.results.check import CheckResult
+
+
+def execute(options: Namespace, console: Console) -> Status:
+    if options.html and options.html.suffix.lower() not in (".html", ".htm"):
+        # `--html a.onnx b.onnx` would otherwise overwrite a model.
+        raise OpfitError(
+            f"{str(options.html)!r} is no name for a page.", "Give --html report.html."
+        )
+    outcomes = _outcomes(options, console)
+    by_model = [outcome for outcome in outcomes if isinstance(outcome, list)]
+    errors = tuple(outcome for outcome in outcomes if isinstance(outcome, Unreadable))
+    results = tuple(result for results in by_model for result in results)
+    failures = tuple(failure for result in results for failure in failed_gates(result, options))
+    if options.html and results:
+        from opfit.report.html import write_report
+
+        write_report(results, options.html)
+    console.show(CheckReport(1, results, errors, failures), _blocks(by_model, failures, options))
+    if errors:
+        retry = _command("check", errors[0].model, options.target or (), options)
+        problems = (problem(f"{error.model}: {error.cause}", error.next_step) for error in errors)
+        console.warn([*problems, Command("Then:", retry)])
+        return Status.BAD_INPUT
+    refused = options.target and any(_is_refused(result, options) for result in results)
+    return Status.NO if failures or refused else Status.DONE
+
+
+def _outcomes(options: Namespace, console: Console) -> list[Outcome]:
+    checker = partial(
+        check,
+        target=options.target,
+        precision=options.precision,
+        deny=options.deny,
+        detailed=bool(options.target or options.html),
+        **pinning(options),
+    )
+    if len(options.models) == 1:
+        return [checker(options.models[0])]
+    judges_for(options.target, options.precision, options.deny)  # A mistake here is no model's.
+    return check_each(checker, options.models, console.progress)
+
+
+def _is_refused(result: CheckResult, options: Namespace) -> bool:
+    """Gates say how much may stay on the host. Nothing excuses a wrong result."""
+    return "wrong" in result.verdicts if has_gates(options) else result.obstacles > 0
+
+
+def _blocks(
+    by_model: Sequence[list[CheckResult]], failures: Sequence[str], options: Namespace
+) -> Iterator[Block]:
+    for results in by_model:
+        if len(results) > 1:
+            yield from check_summary.comparison(results, options.verbose)
+        if options.target or len(results) == 1:
+            for result in results:
+                yield from check_summary.detail(result, options.verbose)
+        yield from check_summary.open_shapes(results[0])
+    yield from gate_blocks(failures)
+    if by_model:
+        if options.html:
+            yield Paragraph(["Wrote ", Span(str(options.html), "name")])
+        yield Command("Next:", _next_command(by_model, options))
+
+
+def _next_command(by_model: Sequence[list[CheckResult]], options: Namespace) -> str:
+    """From the comparison to the most promising target, and from there to `fit`."""
+    results = max(by_model, key=lambda results: any(result.obstacles for result in results))
+    best = ranking(results)[0]
+    result = results[best]
+    target = options.target[best] if options.target else result.target
+    pins = [f"--shape={name}={_to_fill_in(dims)}" for name, dims in result.open_inputs.items()]
+    command = _command("fit" if options.target else "check", result.model, [target], options)
+    return " ".join([command, *map(shlex.quote, pins if options.target else ())])
+
+
+def _to_fill_in(dims: Sequence[int | str | None] | None) -> str:
+    return ",".join(str(dim) if isinstance(dim, int) else "SIZE" for dim in dims or [None])
+
+
+def _command(name: str, model: str, targets: Sequence[str], options: Namespace) -> str:
+    flags = [word for target in targets for word in ("-t", target)]
+    return shlex.join(["opfit", name, model, *flags, *repeated(options)])

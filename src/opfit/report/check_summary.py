@@ -1,0 +1,82 @@
+"""What `check` says: one result in detail, or many side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from opfit.report.document import Block, Facts, Heading, Paragraph, Span, Table, Text, names
+from opfit.report.figures import TONES, figures, obstacle_ops, share, stage_table, standing
+from opfit.report.units import byte_size, counted, some
+from opfit.results.check import Cause, CheckResult
+
+_CAUSES_SHOWN = 4
+_STAGES_SHOWN = 4
+_LINE = 66
+"""What is left of 80 columns beside a label."""
+
+
+def detail(result: CheckResult, verbose: bool) -> Iterator[Block]:
+    yield Heading([f"{result.model} on {result.target} ({result.precision}): ", standing(result)])
+    yield Facts([(f.label, [Span(f.value, "strong"), "  ", f.remark]) for f in figures(result)])
+    if verbose or len(result.placement.stages) > 1:
+        yield stage_table(result.placement, None if verbose else _STAGES_SHOWN)
+    yield from causes(result, verbose)
+    if verbose and result.notes:
+        yield Facts([("note", note) for note in result.notes])
+
+
+def causes(result: CheckResult, verbose: bool, limit: int = _CAUSES_SHOWN) -> Iterator[Block]:
+    shown = result.causes if verbose else result.causes[:limit]
+    yield from (_cause(result, cause, verbose) for cause in shown)
+    if rest := result.causes[len(shown) :]:
+        ops = dict.fromkeys(op for cause in rest for op in cause.ops)
+        more = f"{counted(len(rest), 'more cause')} ({some(ops, 3)}): add --verbose."
+        yield Paragraph(Span(more, "dim"))
+
+
+def comparison(results: Sequence[CheckResult], verbose: bool) -> Iterator[Block]:
+    """One model on several targets."""
+    first = results[0]
+    yield Heading(f"{first.model}: {counted(first.node_count, 'node')}")
+    header = ("target", "stages", "share", "borders", "obstacles", "in the way")
+    yield Table(header, "<>>>><", [_row(result, verbose) for result in results])
+    yield Paragraph(Span("share: of the multiply-adds, on the accelerator, before any fit.", "dim"))
+
+
+def _row(result: CheckResult, verbose: bool) -> Sequence[Text]:
+    placement = result.placement
+    return (
+        result.target,
+        f"{len(placement.stages):,}",
+        share(placement),
+        byte_size(placement.border_bytes),
+        Span(f"{result.obstacles:,}", standing(result).tone),
+        some(obstacle_ops(result), None if verbose else 3, width=None if verbose else 25),
+    )
+
+
+def _cause(result: CheckResult, cause: Cause, verbose: bool) -> Facts:
+    nodes = [result.findings[position].node for position in cause.findings]
+    limit, width = (None, None) if verbose else (3, _LINE)
+    rows: list[tuple[str, Text]] = [("rule", cause.rule)]
+    if cause.seen:
+        rows.append(("seen", some(cause.seen, limit, width, separator="; ")))
+    rows.append(("at", names(nodes, limit, width)))
+    if cause.cures is not None:
+        rows.append(("cure", names(cause.cures) or "none known"))
+    if verbose:
+        rows.append(("from", f"{cause.source} ({cause.basis})"))
+    title = f": {counted(len(nodes), 'node')}, {some(cause.ops, None if verbose else 4)}"
+    return Facts(rows, [Span(cause.verdict, TONES[cause.verdict]), title])
+
+
+def open_shapes(result: CheckResult) -> Iterator[Block]:
+    if result.open_inputs:
+        yield Paragraph(
+            [
+                Span("Open shapes", "caution"),
+                " (",
+                *names(result.open_inputs, 3),
+                "): figures are estimates until you pin them with --shape, --dim or --inputs.",
+            ]
+        )

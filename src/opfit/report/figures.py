@@ -1,0 +1,100 @@
+"""The headline figures and tables that every rendering of a check or a fit shares."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from opfit.report.document import Span, Table, Text, Tone
+from opfit.report.units import byte_size, counted, percent, work
+from opfit.results.check import OBSTACLES, CheckResult
+from opfit.results.placement import Placement, Verdict
+
+TONES: dict[Verdict, Tone] = {
+    "unsupported": "bad",
+    "wrong": "bad",
+    "unknown": "caution",
+    "risky": "caution",
+    "slow": "caution",
+    "ok": "good",
+}
+
+
+class Figure(NamedTuple):
+    label: str
+    value: str
+    remark: str = ""
+
+
+def figures(result: CheckResult) -> list[Figure]:
+    placement = result.placement
+    engines = placement.share_by_engine
+    by_engine = ", ".join(f"{name} {percent(share)}" for name, share in engines.items())
+    whole = f"{work(placement.macs)} multiply-adds" if placement.macs else "the nodes"
+    return [
+        Figure("Stages", f"{len(placement.stages):,}", _stage_mix(placement)),
+        Figure(
+            "On the accelerator",
+            share(placement),
+            f"of {whole}" + f" ({by_engine})" * (len(engines) > 1),
+        ),
+        Figure("Across borders", byte_size(placement.border_bytes), "in and out, on each run"),
+        Figure("Obstacles", f"{result.obstacles:,}", tally(result)),
+    ]
+
+
+def share(placement: Placement) -> str:
+    return "~" * (placement.estimated and 0 < placement.share < 1) + percent(placement.share)
+
+
+def tally(result: CheckResult) -> str:
+    counts = (f"{count:,} {verdict}" for verdict, count in result.verdicts.items())
+    return ", ".join(counts) or "no nodes"
+
+
+def standing(result: CheckResult) -> Span:
+    """The answer in a few words."""
+    if result.obstacles:
+        return Span(f"{counted(result.obstacles, 'node')} in the way", "bad")
+    if unknown := result.verdicts.get("unknown"):
+        return Span(f"{counted(unknown, 'node')} undecided", "caution")
+    return Span("nothing in the way", "good")
+
+
+def obstacle_ops(result: CheckResult) -> list[str]:
+    """The operators in the way, the commonest first."""
+    counts = Counter(finding.op for finding in result.findings if finding.verdict in OBSTACLES)
+    return [op for op, _ in counts.most_common()]
+
+
+def ranking(results: Sequence[CheckResult]) -> list[int]:
+    """Positions, by the fewest stages that leave most of the work on the accelerator."""
+
+    def merit(index: int) -> tuple[float, ...]:
+        placement = results[index].placement
+        mostly_host = placement.share < 0.5
+        return mostly_host, len(placement.stages), -placement.share, results[index].obstacles
+
+    return sorted(range(len(results)), key=merit)
+
+
+def stage_table(placement: Placement, limit: int | None = None) -> Table:
+    rows: list[Sequence[Text]] = [
+        (
+            f"{index} {stage.device}",
+            f"{stage.nodes:,}",
+            work(stage.macs),
+            byte_size(stage.input_bytes),
+            byte_size(stage.output_bytes),
+        )
+        for index, stage in enumerate(placement.stages)
+    ]
+    if limit and len(rows) > limit:
+        rows[limit - 1 :] = [(Span(f"{len(rows) - limit + 1:,} more", "dim"), "", "", "", "")]
+    return Table(("stage", "nodes", "multiply-adds", "in", "out"), "<>>>>", rows)
+
+
+def _stage_mix(placement: Placement) -> str:
+    on_host = len(placement.stages) - placement.accelerator_stages
+    return f"{placement.accelerator_stages:,} accelerator, {on_host:,} host"

@@ -1,0 +1,105 @@
+"""What `fit` says, in sections that the terminal shortens and the HTML report shows whole."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from opfit.report import check_summary
+from opfit.report.accuracy import accuracy_figures, quantization, verification
+from opfit.report.document import (
+    Block,
+    Command,
+    Facts,
+    Heading,
+    Paragraph,
+    Span,
+    Table,
+    Text,
+    joined,
+    names,
+)
+from opfit.report.figures import figures, stage_table
+from opfit.report.units import counted, some
+from opfit.results.fit import FitResult
+
+_ROWS_SHOWN = 4
+
+
+def summary(result: FitResult, verbose: bool) -> Iterator[Block]:
+    yield Heading([f"{result.model} on {result.target} ({result.precision}): ", outcome(result)])
+    yield _before_and_after(result)
+    if verbose:
+        yield stage_table(result.after.placement)
+    yield from rewrites(result, verbose)
+    yield from host_nodes(result, verbose)
+    if verbose:
+        yield from check_summary.causes(result.after, verbose)
+    yield from verification(result, verbose)
+    if result.quantization:
+        yield from quantization(result.quantization, verbose)
+    if result.failure:
+        yield Paragraph(Span(result.failure, "bad"))
+    if result.directory:
+        yield Paragraph(["Wrote ", Span(result.directory, "name"), ", with report.html."])
+
+
+def next_step(result: FitResult) -> Block:
+    is_command = result.next_step.startswith("opfit ")
+    return Command("Next:", result.next_step) if is_command else Paragraph(result.next_step)
+
+
+def outcome(result: FitResult) -> Span:
+    if result.failure:
+        return Span("failed", "bad")
+    if result.fits:
+        return Span("fits", "good")
+    stages = counted(len(result.after.placement.stages), "stage")
+    return Span(f"runs in {stages}, short of a fit", "caution")
+
+
+def growth(result: FitResult) -> str:
+    return f"fit changed the multiply-adds by {result.work_growth:+.1%}"
+
+
+def rewrites(result: FitResult, verbose: bool) -> Iterator[Block]:
+    applied = sorted(result.rewrites, key=lambda rewrite: -len(rewrite.nodes))
+    if verbose and applied:
+        rows: list[tuple[Text, ...]] = [
+            (Span(r.name, "name"), f"{len(r.nodes):,}", r.exactness, r.summary) for r in applied
+        ]
+        yield Table(("rewrite", "nodes", "exactness", "what it does"), "<><<", rows)
+    elif applied:
+        listed = joined([Span(r.name, "name"), f" ({len(r.nodes):,})"] for r in applied)
+        yield Facts([("Rewrites", listed)])
+    caveats: list[tuple[str, Text]] = [
+        ("Assumed", [Span(r.name, "name"), f": {r.condition}"]) for r in applied if r.condition
+    ]
+    if result.blamed:
+        caught = ": verification caught it changing the outputs, so fit did without it."
+        caveats += [("Dropped", [Span(name, "name"), caught]) for name in result.blamed]
+    if caveats:
+        yield Facts(caveats)
+
+
+def host_nodes(result: FitResult, verbose: bool) -> Iterator[Block]:
+    groups = result.host_nodes if verbose else result.host_nodes[:_ROWS_SHOWN]
+    rows: list[tuple[str, Text]] = []
+    for group in groups:
+        ops = some(group.ops, None if verbose else 3)
+        rows.append((counted(len(group.nodes), "node"), f"{ops}: {group.reason}"))
+        if verbose:
+            rows.append(("", names(group.nodes, 20)))
+    if rest := len(result.host_nodes) - len(groups):
+        rows.append(("", Span(f"{counted(rest, 'more reason')}: add --verbose.", "dim")))
+    if rows:
+        yield Facts(rows, "On the host")
+
+
+def _before_and_after(result: FitResult) -> Table:
+    remarks = {"On the accelerator": growth(result)} if round(result.work_growth, 3) else {}
+    rows: list[tuple[Text, ...]] = [
+        (new.label, old.value, Span(new.value, "strong"), remarks.get(new.label, new.remark))
+        for old, new in zip(figures(result.before), figures(result.after))
+    ]
+    rows += [(f.label, "", Span(f.value, "strong"), f.remark) for f in accuracy_figures(result)]
+    return Table(("", "before", "after", ""), "<>><", rows)
