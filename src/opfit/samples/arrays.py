@@ -15,7 +15,7 @@ from typing import IO, Literal
 import numpy as np
 
 from opfit.errors import OpfitError
-from opfit.graph.ir import Array
+from opfit.graph.ir import Array, DType
 
 SUFFIXES = frozenset({".npy", ".npz"})
 UNNAMED = "arr_0"
@@ -42,6 +42,8 @@ class StoredArray:
         header = np.lib.format
         is_first_version = header.read_magic(file) == (1, 0)
         read = header.read_array_header_1_0 if is_first_version else header.read_array_header_2_0
+        self.shape: tuple[int, ...]
+        self.dtype: DType
         self.shape, self._is_fortran, self.dtype = read(file)
         if self.dtype.hasobject:
             raise OpfitError(
@@ -49,7 +51,7 @@ class StoredArray:
                 "Save plain arrays of one shape, with numpy.savez(path, NAME=array).",
             )
         self._path, self._file, self._start, self._header = path, file, start, file.tell()
-        needed: int = math.prod(self.shape, start=self.dtype.itemsize)
+        needed = math.prod(self.shape) * self.dtype.itemsize
         if min(self.shape, default=0) < 0 or self._header + needed > size:
             raise EOFError
 

@@ -2,8 +2,8 @@
 
 A correct rewrite rounds differently, which can tip a near-tie or reshuffle an output that is
 nothing but rounding noise. To tell those from a fault, the reference is run on inputs moved by
-+d and by -d. In `f(x + d) + f(x - d) - 2 f(x)` any smooth response cancels, however steep, so it
-excuses nothing; what is left is the jumps and the noise.
++d and by -d. In `f(x + d) + f(x - d) - 2 f(x)` the linear response cancels, so that being steep
+excuses no error; what is left is the jumps and the noise.
 """
 
 from __future__ import annotations

@@ -1,0 +1,53 @@
+import numpy as np
+from models import model, normal
+
+from opfit.graph.load import load
+from opfit.verify.probes import Prober
+
+
+def probes(text, count=4, **weights):
+    graph = load(model(text, **weights)).graph
+    return [Prober(graph, graph.inputs).probe(index) for index in range(count)]
+
+
+def test_floats_are_seeded_signed_and_hold_zeros():
+    text = "(float[300] x, float[300] z, float s) => (float[300] y) { y = Sum(x, z, s) }"
+    found = probes(text)
+    assert set(np.sign(found[0]["x"])) == {-1, 0, 1}
+    assert {np.sign(probe["s"]).item() for probe in found} == {-1, 0, 1}
+    assert not np.array_equal(found[0]["x"], found[0]["z"])
+    assert not np.array_equal(found[0]["x"], found[1]["x"])
+    np.testing.assert_array_equal(found[0]["x"], probes(text)[0]["x"])
+
+
+def test_indices_span_the_smallest_table_that_they_reach():
+    [probe] = probes(
+        """(int32[2,8] ids) => (float y, float z) {
+        a = Cast<to=7>(ids) b = Flatten(a) y = Gather(words, b) z = Gather<axis=-1>(few, ids) }""",
+        1,
+        words=normal(1000, 2),
+        few=normal(2, 500),
+    )
+    assert (probe["ids"].min(), probe["ids"].max(), probe["ids"].dtype) == (0, 499, np.int32)
+
+
+def test_masks_hide_something_but_never_a_whole_row():
+    text = """(int64[4,3] attention_mask, int32[4,3,1] keep, bool flag) => (float y, bool z) {
+        y = Cast<to=1>(attention_mask) a = Cast<to=9>(keep) z = And(a, flag) }"""
+    found = probes(text)
+    for mask in (probe[name] for probe in found for name in ("attention_mask", "keep")):
+        assert set(mask.flat) == {0, 1}
+        assert mask[:, 0].all()
+    assert {probe["flag"].item() for probe in found} == {False, True}
+
+
+def test_integers_are_signed_but_divisors_and_sizes_are_small_and_positive():
+    [probe] = probes(
+        """(int64[50] a, int64[50] b, int64[2] size, uint8[50] pixels)
+        => (int64 y, float z, float v) {
+        y = Div(a, b) z = ConstantOfShape(size) v = Cast<to=1>(pixels) }""",
+        1,
+    )
+    assert probe["a"].min() < 0 < probe["b"].min()
+    assert 1 <= probe["size"].min() <= probe["size"].max() <= 8
+    assert (probe["pixels"].min(), probe["pixels"].max()) == (0, 255)
