@@ -18,14 +18,18 @@ CASES = [
 
 
 class Agreeable(Rewriter):
-    """Stands for a target that takes whatever the rewrite makes, and none of what it is given."""
+    """Stands for a target that takes whatever the rewrite makes, and nothing else."""
 
-    def __init__(self, graph):
+    def __init__(self):
         super().__init__()
-        self._given = set(graph.nodes)
+        self._made = set()
+
+    def place(self, node):
+        self._made.add(node)
+        return super().place(node)
 
     def accepts(self, node):
-        return node not in self._given
+        return node in self._made
 
     can_lower = accepts
 
@@ -38,7 +42,7 @@ def rewritten(rewrite, graph):
     results = []
     for variant in rewrite.variants(root):
         try:
-            outputs = dict(zip(root.outputs, rewrite.apply(Agreeable(graph), root, variant)))
+            outputs = dict(zip(root.outputs, rewrite.apply(Agreeable(), root, variant)))
         except Declined:
             continue
         results.append(graph.with_outputs({k: outputs.get(v, v) for k, v in graph.outputs.items()}))

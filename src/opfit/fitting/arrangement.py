@@ -82,7 +82,8 @@ def _refusal(node: Node, judge: Judge, pinned: Mapping[str, str]) -> str | None:
 def _lowered_in_vain(found: Arrangement, normal: Graph) -> set[str]:
     """The user's nodes that were rewritten for the device, of which nothing went there."""
     before = {node.name: set(node.origin.rewrites) for node in normal.nodes}
-    rewritten, placed = set(), set()
+    rewritten: set[str] = set()
+    placed: set[str] = set()
     for stage in found.stages:
         for node in stage.nodes:
             if stage.device == "accelerator":

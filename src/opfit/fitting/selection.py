@@ -29,7 +29,7 @@ def chosen_rewrites(
 
 def pinned_nodes(graph: Graph, patterns: Collection[str], cuts: Collection[str]) -> dict[str, str]:
     """The names of the nodes that must stay on the host, each with the reason."""
-    pinned = {}
+    pinned: dict[str, str] = {}
     for pattern in patterns:
         matches = [node for node in graph.nodes if _matches(node, pattern)]
         if not matches:

@@ -41,7 +41,7 @@ def _fill(node: Node) -> Array:
 
 
 def _dequantize(node: Node, codes: Array, scale: Array, zero: Array | None = None) -> Any:
-    def spread(parameter: Array) -> Array:
+    def spread(parameter: Array) -> Any:
         parameter = parameter.astype(np.float32)
         if parameter.size == 1:
             return parameter.reshape(())

@@ -45,8 +45,7 @@ class Editor(Rewriter):
                 node = node.with_inputs(node.inputs)
             if self._is_pinned(node):
                 return node.outputs
-            outputs = fold(node) if old.activations else None
-            outputs = outputs or self._edit(node)
+            outputs = (fold(node) if old.activations else None) or self._edit(node)
             for before, after in zip(old.outputs, outputs):
                 if not graph.sole_consumer(before):
                     self._shared.add(after)
@@ -78,6 +77,8 @@ class Editor(Rewriter):
     def _edit(self, node: Node) -> Sequence[Value]:
         outer = self.origin
         for rewrite in self._rewrites.get(node.op, ()):
+            if rewrite.phase == "open" and (not node.static or self._accepts(node)):
+                continue
             self.origin = node.origin.through(rewrite.name)
             try:
                 outputs = rewrite.apply(self, node)

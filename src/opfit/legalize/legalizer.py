@@ -47,7 +47,7 @@ class Legalizer:
 
     def normalize(self, graph: Graph) -> Graph:
         """One form for each computation, whatever the exporter."""
-        graph = self._edit(graph, self._of_phase("tidy"))
+        graph = self._edit(graph, [*self._of_phase("tidy"), *self._of_phase("open")])
         if RAISE_IDIOMS in self._rewrites:
             graph = structure.raise_idioms(graph, self._worth_raising)
         if FINITE_MASKS in self._rewrites:

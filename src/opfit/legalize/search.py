@@ -162,7 +162,8 @@ class Search(Rewriter):
         return super().cast(x, dtype)
 
     def accepts(self, node: Node) -> bool:
-        return self._price(node) is not None
+        found = self._price(node)
+        return found is not None and found.settled
 
     @contextmanager
     def terminal(self) -> Iterator[None]:

@@ -215,9 +215,8 @@ def mul_as_conv(b: Rewriter, node: Node) -> Value:
     factor = b.reshape(factor, (1,) * (x.rank - factor.rank) + factor.shape)
     stored = stored_frame(x)
     channels = by_role(stored, lambda atom: factor.shape[atom.axis] > 1).get(True, ())
-    if len(stored) == 4 and not stored[0] and channels in ((), stored[1]):
-        frame = stored
-    else:
+    frame = stored
+    if len(stored) != 4 or stored[0] or channels not in ((), stored[1]):
         rest = tuple(atom for group in stored for atom in group if atom not in channels)
         frame = next(as_image((channels, rest)))
     image = enter(b, x, frame)

@@ -12,10 +12,11 @@ from opfit.graph.builder import Builder
 from opfit.graph.ir import FLOATS, Array, DType, Node, Value
 from opfit.results.fit import Exactness
 
-Phase: TypeAlias = Literal["tidy", "fuse", "lower", "layout"]
+Phase: TypeAlias = Literal["open", "tidy", "fuse", "lower", "layout"]
 """When a rewrite runs.
 
-tidy       wherever it matches, before anything else
+open       first of all, on a composite node that the target does not take
+tidy       wherever it matches, and on every node that another rewrite makes
 fuse       wherever it matches, merging a node with its producer; again after the search
 lower      in the search, on a node that the target does not take well
 layout     in the search, as the last step of a chain: the same operator on other shapes
@@ -45,7 +46,7 @@ class Rewriter(Builder):
         return nullcontext()
 
     def absorb(self, value: Value, *ops: str) -> Node:
-        """The producer of a value that nothing else reads, which the rewrite merges into its own."""
+        """The producer of a value that nothing else reads, to be merged with the node at hand."""
         node = value.made_by(*ops)
         if node is None:
             raise Declined(f"the input is not made by {' or '.join(ops)}")

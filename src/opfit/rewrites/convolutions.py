@@ -82,7 +82,7 @@ def merge_groups(b: Rewriter, node: Node, count: int) -> Value:
     groups = node["group"]
     require_table(weights.size * count)
 
-    def blocks(w: Array) -> Array:
+    def blocks(w: Array) -> Any:
         w = w.reshape(groups // count, count, first // groups, 1, second, -1)
         return w * np.eye(count, dtype=w.dtype).reshape(1, count, 1, count, 1, 1)
 
@@ -109,7 +109,7 @@ def conv_in_tiles(b: Rewriter, node: Node, tile: int) -> Value:
     corners = list(itertools.product(*(range(0, k, t) for k, t in zip(window.kernel, tiles))))
     require_copies(len(corners))
     x, ones = padded(b, node.x, window.pads), (1,) * len(sizes)
-    terms = []
+    terms: list[Value] = []
     for corner in corners:
         kernel = tuple(min(t, k - c) for t, k, c in zip(tiles, window.kernel, corner))
         starts = [c * d for c, d in zip(corner, window.dilations)]
@@ -187,7 +187,7 @@ def dilation_into_kernel(b: Rewriter, node: Node) -> Value:
 
     def spread(w: Array) -> Array:
         wide = np.zeros(shape, w.dtype)
-        wide[(..., *(slice(None, None, step) for step in window.dilations))] = w
+        wide[tuple(slice(None, None, step) for step in (1, 1, *window.dilations))] = w
         return wide
 
     wide = b.derive(shape, weights.dtype, spread, weights)
@@ -204,7 +204,7 @@ def dilation_into_kernel(b: Rewriter, node: Node) -> Value:
     ],
 )
 def transpose_conv_by_phases(b: Rewriter, node: Node) -> Value:
-    """ConvTranspose is a convolution that makes every phase of the stride, then interleaves them."""
+    """ConvTranspose is a convolution that makes each phase of the stride, interleaved."""
     window, (x, weights), groups = params.window(node), node.operands[:2], node["group"]
     require(max(window.dilations) == 1, "it is dilated")
     count, strides = len(window.kernel), window.strides
@@ -246,7 +246,8 @@ def transpose_conv_by_phases(b: Rewriter, node: Node) -> Value:
 @rewrite(
     "Conv",
     examples=[
-        "x[1,4,5,4,4] #w[6,2,2,3,3] #c[6] | y = Conv<group=2, pads=[1,1,0,0,1,1], strides=[2,1,1]>(x, w, c)"
+        "x[1,4,5,4,4] #w[6,2,2,3,3] #c[6] | "
+        "y = Conv<group=2, pads=[1,1,0,0,1,1], strides=[2,1,1]>(x, w, c)"
     ],
 )
 def conv_3d_as_planes(b: Rewriter, node: Node) -> Value:
@@ -258,7 +259,7 @@ def conv_3d_as_planes(b: Rewriter, node: Node) -> Value:
     batch, _, depth = node.y.shape[:3]
     pads = (*window.pads[1:3], *window.pads[4:])
     plane = Window(window.kernel[1:], window.strides[1:], window.dilations[1:], pads).attributes()
-    terms = []
+    terms: list[Value] = []
     for tap in range(window.kernel[0]):
         start, step = tap * window.dilations[0], window.strides[0]
         planes = b.slice(x, 2, start, start + (depth - 1) * step + 1, step)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import onnx
 
 from opfit.graph.encode import single_node_model
@@ -13,21 +15,26 @@ from opfit.rewrites.base import Declined, Replacement, Rewriter, require, rewrit
 
 
 @rewrite(
-    "*",
-    examples=[
-        "q[1,2,3,4] k[1,2,5,4] v[1,2,5,4] | y = Attention(q, k, v)",
-        "x[2,3,4,5] | y = MeanVarianceNormalization(x)",
-    ],
+    "Attention",
+    "RotaryEmbedding",
+    phase="open",
+    examples=["q[1,2,3,4] k[1,2,5,4] v[1,2,5,4] | y = Attention(q, k, v)"],
 )
+def open_attention(b: Rewriter, node: Node) -> Replacement:
+    """Attention and RotaryEmbedding are opened early, and then treated like any export."""
+    return onnx_definition.build(b, node)
+
+
+@rewrite("*", examples=["x[2,3,4,5] | y = MeanVarianceNormalization(x)"])
 def onnx_definition(b: Rewriter, node: Node) -> Replacement:
     """A composite operator is the function body that ONNX defines it by."""
-    defined = schema(node.op)
+    defined: Any = schema(node.op)  # Its type stub lacks the function bodies.
     if defined is None or not (defined.has_function or defined.has_context_dependent_function):
         raise Declined("ONNX gives it no body")
     require(node.op not in RANDOM and not node.bodies, "it is random, or has subgraphs")
     model = single_node_model(node.op, node.inputs, node.attrs, len(node.outputs), lambda _: False)
     call = model.graph.node[0]
-    inputs = dict(zip((name for name in call.input), node.inputs))
+    inputs = dict(zip(call.input, node.inputs))
     reader = Reader(b, TensorReader(None), origin=b.origin)
     parameters = {t.name: TensorReader(None).value(t, "") for t in model.graph.initializer}
     if defined.has_function:

@@ -165,7 +165,7 @@ def enter(b: Builder, x: Value, frame: Frame, axes: Mapping[int, int] | None = N
 def leave(
     b: Builder, y: Value, frame: Frame, shape: Sequence[int], axes: Mapping[int, int] | None = None
 ) -> Value:
-    """A result that was computed in a frame, as the tensor of the given shape that it stands for."""
+    """A result computed in a frame, as the tensor of the given shape that it stands for."""
     return b.view(y, _view(frame, shape, axes).inverse(tuple(shape)))
 
 

@@ -129,14 +129,36 @@ def fold_into_gemm(b: Rewriter, node: Node) -> Value:
     require(product.op == "Gemm" or product.origin.rewrites, "the user's MatMul is fine as it is")
     require(x.dtype in FLOATS and other is not x, "it is integer, or reads the product twice")
     if node.op == "Add":
-        gemm = b.op("Gemm", *product.operands, other, **product.attrs | {"beta": None})
+        gemm = b.op("Gemm", *product.operands, other, **dict(product.attrs) | {"beta": None})
     else:
         require(other.scalar and (node.op == "Mul" or x is node.x), "it is no scaling")
         assert other.scalar
         alpha = product.attrs.get("alpha", 1.0) * other.scalar ** (1 if node.op == "Mul" else -1)
-        gemm = b.op("Gemm", *product.operands, **product.attrs | {"alpha": alpha})
+        gemm = b.op("Gemm", *product.operands, **dict(product.attrs) | {"alpha": alpha})
     require(gemm.producer and b.accepts(gemm.producer), "the target would not take it")
     return gemm
+
+
+@rewrite(
+    "Div",
+    "Mul",
+    phase="fuse",
+    examples=[
+        "x[1,4,1,5] k[1,2,3,5] #w[6,4,1,1] #s=8.0 | t = Conv(x, w) q = Reshape<shape=[1,2,3,5]>(t) "
+        'scores = Einsum<equation="nchw,nchq->nqhw">(q, k) y = Div(scores, s)'
+    ],
+)
+def fold_into_projection(b: Rewriter, node: Node) -> Value:
+    """The scaling of attention scores goes into the weights that make the queries."""
+    _require_producer(node, "Einsum")
+    factor = node.operands[1]
+    require(factor.scalar and node.x.dims == node.y.dims, "it is no scaling")
+    product = b.absorb(node.x, "Einsum")
+    heads = b.absorb(product.x, "Reshape")
+    b.absorb(heads.x, "Conv")
+    require(product.inputs.count(product.x) == 1, "the queries are the keys too")
+    (scaled,) = b.like(node, heads.x, b.reshape(factor, ()))
+    return b.like(product, b.like(heads, scaled)[0], *product.inputs[1:])[0]
 
 
 @rewrite(

@@ -29,7 +29,7 @@ def whole(shape: Sequence[int]) -> Box:
 
 
 def exclusive_region(graph: Graph, roots: Sequence[Node]) -> set[Node]:
-    """The nodes that serve only `roots`, back to the first weights: splitting them repeats nothing."""
+    """The nodes that serve only `roots`, back to the first weights, which can be split freely."""
     region, frontier = set(roots), list(roots)
     for _ in range(_MAX_DEPTH):
         producers = dict.fromkeys(x.producer for node in frontier for x in node.activations)

@@ -98,7 +98,7 @@ def max_pool_without_ceil(b: Rewriter, node: Node) -> Value:
     ],
 )
 def max_pool_as_shifts(b: Rewriter, node: Node) -> Value:
-    """A dilated MaxPool is the Max of shifted copies, in which padding repeats a cell within reach."""
+    """A dilated MaxPool is the Max of shifted copies, whose padding repeats a cell in reach."""
     window = _floor_window(node)
     require(max(window.dilations) > 1, "it is not dilated")
     require_copies(sum(window.kernel))

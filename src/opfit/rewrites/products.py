@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from opfit.graph.builder import Builder
 from opfit.graph.ir import Node, Value
 from opfit.graph.views import trace
 from opfit.rewrites.base import Rewriter, require, require_float, rewrite
@@ -29,6 +30,10 @@ def product_as_conv(b: Rewriter, node: Node) -> Value:
     c = contraction(node)
     require(c.right.value.constant, "neither operand is constant")
     require_float(node.y)
+    rows = Value(node.y.dtype, (extent(c.rows), extent(c.depth)))
+    plain = Builder().op("MatMul", rows, b.reshape(c.right.value, (rows.shape[1], -1))).producer
+    # Where matrices are at home, a convolution here would only need Reshapes further on.
+    require(c.batch or rows.shape[0] == 1 or not (plain and b.accepts(plain)), "MatMul does well")
     image = ((), (), *c.row_groups)[-2:] if len(c.row_groups) <= 2 else ((), c.rows)
     x = c.left.enter(b, (), c.batch + c.depth, *image)
     weights = c.right.enter(b, c.batch + c.columns, c.depth, (), ())
@@ -128,7 +133,7 @@ def gemm_as_dense_layer(b: Rewriter, node: Node) -> Value:
 
 
 def _plain_gemm(b: Rewriter, node: Node) -> tuple[Value, Value, Value | None]:
-    """The operands untransposed, with beta applied, and alpha too where the weights are constant."""
+    """The operands untransposed, with beta applied, and alpha too if the weights are constant."""
     (left, right), bias = node.operands[:2], node.input(2)
     left = b.transpose(left, (1, 0)) if node["transA"] else left
     right = b.transpose(right, (1, 0)) if node["transB"] else right

@@ -104,8 +104,8 @@ def qlinear_as_qdq(b: Rewriter, node: Node) -> Value:
     "Mul",
     exactness="approximate",
     examples=[
-        "x[2,8] int8 #w[8,4] #t=0.01 | q, s, z = DynamicQuantizeLinear(x) i = MatMulInteger(q, w, z) "
-        "f = Cast<to=1>(i) both = Mul(s, t) y = Mul(f, both)"
+        "x[2,8] int8 #w[8,4] #t=0.01 | q, s, z = DynamicQuantizeLinear(x) "
+        "i = MatMulInteger(q, w, z) f = Cast<to=1>(i) both = Mul(s, t) y = Mul(f, both)"
     ],
 )
 def drop_dynamic_quantization(b: Rewriter, node: Node) -> Value:

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from opfit.graph import params
-from opfit.graph.ir import Node, Value
+from opfit.graph.ir import Array, Node, Value
 from opfit.rewrites.base import (
     Replacement,
     Rewriter,
@@ -243,7 +243,7 @@ def blocks_as_conv(b: Rewriter, node: Node) -> Value:
     require_float(node.x)
     block, channels, depth = node["blocksize"], node.x.shape[1], node.y.shape[1]
     require_table(depth * depth)
-    picks = np.eye(depth, dtype=node.x.dtype)
+    picks: Array = np.eye(depth, dtype=node.x.dtype)
     if node["mode"] == "DCR":
         picks = picks.reshape(depth, block, block, channels).transpose(0, 3, 1, 2)
     weights, kernel = picks.reshape(depth, channels, block, block), (block, block)
