@@ -149,7 +149,7 @@ def _matches(results: Mapping[str, Array], expected: list[Array]) -> bool:
 
 
 def placement(case: Case) -> str:
-    """ "taken", "refused" or "wrong"; "skipped" if onnxruntime's CPU provider fails the test too."""
+    """One of taken, refused and wrong; or skipped, if onnxruntime's CPU provider fails too."""
     try:
         if not _matches(Session(case.model).run(case.feeds), case.expected):
             return "skipped"

@@ -60,7 +60,7 @@ TERMS: dict[str, Term] = {
     "version": Term("the operator version", int),
     "idiom": Term("the idiom that it is part of", (*IDIOMS, "none")),
     "inputs": Term("the number of inputs", int),
-    "activations": Term("the number of inputs computed at run time", int),
+    "live_inputs": Term("each input must be computed at run time", bool),
     "outputs": Term("the number of outputs", int),
     "types": Term("each data type", ELEMENT_TYPES),
     "ranks": Term("the rank of each activation", int),
@@ -71,6 +71,8 @@ TERMS: dict[str, Term] = {
     "sizes": Term("each size of each activation", int),
     "height": Term("the input's height", int),
     "keeps_rank": Term("the output must keep the input's rank", bool),
+    "empty": Term("a tensor must be empty", bool),
+    "equal_types": Term("each input must be of the same type", bool),
     "equal_ranks": Term("each input must be of the same rank", bool),
     "equal_shapes": Term("each input must be of the same shape", bool),
     "constant_parameters": Term(
@@ -91,12 +93,16 @@ TERMS: dict[str, Term] = {
     "dilations": Term("each dilation", int),
     "dilated": Term("the kernel must be dilated", bool),
     "padded": Term("the input must be padded", bool),
+    "centred_padding": Term(
+        "the padding must be even on both sides and under half the window", bool
+    ),
+    "overhangs": Term("ceil_mode must add a window", bool),
     "global_window": Term("the window must cover the whole input", bool),
     "grouping": Term("the grouping", ("dense", "depthwise", "grouped")),
     "kernel_shape_given": Term("kernel_shape must be written out", bool),
     "kernel_shape_agrees": Term("kernel_shape must agree with the weights", bool),
     # Axes and reductions.
-    "axes": Term("the axis that it works along", int),
+    "axes": Term("the axis", int),
     "axis_size": Term("the length of the axis that it works along", int),
     "axis_is_minus_rank": Term("the axis must be written as minus the rank", bool),
     "long_axes": Term("the number of axes longer than 1 that it works along", int),
@@ -111,14 +117,14 @@ TERMS: dict[str, Term] = {
     "pads": Term("each padding width", int),
     "padded_axes": Term("the number of padded axes", int),
     "scales": Term("each scale factor", float),
-    "scaling": Term(
-        "the scale factors", ("powers of two", "one even integer", "integers", "fractions")
-    ),
+    "scaling": Term("the scaling", ("by powers of two", "by one even integer", "by other factors")),
+    "whole_scales": Term("each scale factor must be a whole number", bool),
+    "exact_scales": Term("each size times its scale factor must be a whole number", bool),
     "scales_space_only": Term("it must leave batch and channel alone", bool),
     # Arithmetic.
     "exponent": Term("the exponent", float),
     "squares": Term("it must square its input", bool),
-    "heads": Term("the number of matrices in the stack", int),
+    "heads": Term("the number of heads", int),
     "lone_indices": Term("the number of indices that appear in one term only", int),
     "repeated_indices": Term("the number of indices that repeat within a term", int),
     "matrix_product": Term("the equation must be a plain matrix product", bool),

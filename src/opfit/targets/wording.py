@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from opfit.targets.schema import Conditions, Rule, Scalar
-from opfit.targets.vocabulary import TERMS
+from opfit.targets.vocabulary import ATTRIBUTES, TERMS
 
 
 def show(value: Scalar | tuple[Scalar, ...]) -> str:
@@ -29,7 +29,7 @@ def sentence(rule: Rule) -> str:
         text = phrase if rule.equals else phrase.replace("must", "must not")
     else:
         text = f"{phrase} must {' and '.join(_limits(rule))}"
-    if text.partition(" ")[0] not in TERMS and "_" not in text.partition(" ")[0]:
+    if rule.property not in ATTRIBUTES and "_" not in text.partition(" ")[0]:
         text = text[0].upper() + text[1:]  # An attribute's name keeps its case.
     if rule.when:
         text += f" when {conditions(rule.when)}"

@@ -125,10 +125,25 @@ def scales(node: Node) -> tuple[float, ...]:
 def scaling(node: Node) -> str:
     factors = scales(node)
     if all(math.frexp(factor)[0] == 0.5 for factor in factors):
-        return "powers of two"
+        return "by powers of two"
     if len(set(factors[2:])) == 1 and factors[2] % 2 == 0 and scales_space_only(node):
-        return "one even integer"
-    return "integers" if all(factor % 1 == 0 for factor in factors) else "fractions"
+        return "by one even integer"
+    return "by other factors"
+
+
+@reads
+def whole_scales(node: Node) -> bool:
+    return all(factor % 1 == 0 for factor in scales(node))
+
+
+@reads
+def exact_scales(node: Node) -> bool:
+    """Otherwise the sizes alone do not tell which coordinates are sampled."""
+    fractions = [(axis, factor) for axis, factor in enumerate(scales(node)) if factor % 1]
+    return all(
+        math.isclose(size(node.x, axis) * factor, size(node.y, axis), rel_tol=1e-6)
+        for axis, factor in fractions
+    )
 
 
 @reads

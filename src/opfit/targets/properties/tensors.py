@@ -70,8 +70,8 @@ def inputs(node: Node) -> int:
 
 
 @reads
-def activations(node: Node) -> int:
-    return sum(not is_pending(value) for value in node.activations)
+def live_inputs(node: Node) -> bool:
+    return not any(value.constant or is_pending(value) for value in node.operands)
 
 
 @reads
@@ -134,6 +134,16 @@ def height(node: Node) -> int | None:
 @reads
 def keeps_rank(node: Node) -> bool:
     return rank(node.x) == rank(node.y)
+
+
+@reads
+def empty(node: Node) -> bool:
+    return any(0 in (value.dims or ()) for value in (*data_inputs(node), *node.outputs))
+
+
+@reads
+def equal_types(node: Node) -> bool:
+    return len({value.dtype for value in data_inputs(node)}) <= 1
 
 
 @reads

@@ -61,14 +61,35 @@ def dilated_kernel(node: Node) -> tuple[int, ...]:
     return params.Window(sizes, (), node["dilations"] or (1,) * len(sizes), ()).spans
 
 
+def _pads(node: Node) -> list[tuple[int, int]]:
+    """What is added before and after each spatial axis, or nothing if there is no padding."""
+    pads = node["pads"] or ()
+    if node["auto_pad"] in ("SAME_UPPER", "SAME_LOWER"):
+        if set(strides(node)) == {1}:  # Then the padding does not hang on the sizes.
+            return [((span - 1) // 2, span // 2) for span in dilated_kernel(node)]
+        _spatial_shape(node)
+        pads = params.window(node).pads
+    return list(zip(pads, pads[len(pads) // 2 :]))
+
+
 @reads
 def padded(node: Node) -> bool:
-    if node["auto_pad"] not in ("SAME_UPPER", "SAME_LOWER"):
-        return any(node["pads"] or ())
-    if set(strides(node)) == {1}:
-        return max(kernel(node)) > 1
-    _spatial_shape(node)  # With a stride, the padding hangs on the sizes.
-    return any(params.window(node).pads)
+    return any(map(any, _pads(node)))
+
+
+@reads
+def centred_padding(node: Node) -> bool:
+    axes = zip(_pads(node), dilated_kernel(node))
+    return all(before == after and 2 * before < span for (before, after), span in axes)
+
+
+@reads
+def overhangs(node: Node) -> bool:
+    if not node["ceil_mode"]:
+        return False
+    sizes, window = _spatial_shape(node), params.window(node)
+    axes = zip(sizes, window.pads, window.pads[len(sizes) :], window.spans, window.strides)
+    return any((n + before + after - span) % stride for n, before, after, span, stride in axes)
 
 
 @reads
