@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
+import onnx
+
+from opfit import limits
 from opfit.errors import OpfitError
 from opfit.graph.builder import Builder
-from opfit.graph.ir import Array, Graph, Value
+from opfit.graph.ir import OPAQUE, Array, Graph, Value
 from opfit.graph.pins import Pins, pin
-from opfit.graph.reader import Reader, Scope, standard_opset
+from opfit.graph.reader import Reader, Scope, require_node_count, standard_opset
 from opfit.graph.schemas import OLDEST_OPSET, OPSET
 from opfit.graph.source import ModelLike, Source, open_model
 from opfit.graph.tensors import TensorReader
 from opfit.graph.types import value_of_type
+
+_EXPORT_AGAIN = "Export or download the model again."
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,8 +39,41 @@ def declared_inputs(source: Source) -> dict[str, Value]:
     """The inputs as the file has them, less those that are weights, as IR 3 lists them."""
     graph = source.proto.graph
     weights = {tensor.name for tensor in graph.initializer}
-    inputs = (entry for entry in graph.input if entry.name not in weights)
-    return {entry.name: value_of_type(entry.type, entry.name) for entry in inputs}
+    weights.update(sparse.values.name for sparse in graph.sparse_initializer)
+    inputs: dict[str, Value] = {}
+    for entry in graph.input:
+        if entry.name in inputs:
+            raise OpfitError(f"Input {entry.name!r} is defined twice.", _EXPORT_AGAIN)
+        if entry.name not in weights:
+            inputs[entry.name] = _declared(entry)
+    return inputs
+
+
+def _declared(entry: onnx.ValueInfoProto) -> Value:
+    with suppress(KeyError):
+        value = value_of_type(entry.type, entry.name)
+        is_typed = value.dtype != OPAQUE or value.opaque_type
+        if entry.name and is_typed and len(value.dims or ()) <= limits.MAX_RANK:
+            return value
+    raise OpfitError(f"Input {entry.name!r} has no valid name, type or shape.", _EXPORT_AGAIN)
+
+
+def _require_few_nodes(proto: onnx.ModelProto) -> None:
+    """Count the nodes that inlining would give, which can double with each function."""
+    functions = {(f.domain, f.name, f.overload): f for f in proto.functions}
+    sizes: dict[tuple[str, str, str], int] = {}
+
+    def count(nodes: Sequence[onnx.NodeProto], depth: int) -> int:
+        total = len(nodes)
+        for node in nodes if functions and depth <= limits.MAX_NESTING else ():
+            key = node.domain, node.op_type, node.overload
+            if key in functions and key not in sizes:
+                sizes[key] = 0  # The reader reports a function that calls itself.
+                sizes[key] = count(functions[key].node, depth + 1)
+            total += sizes.get(key, 0) + sum(count(a.g.node, depth + 1) for a in node.attribute)
+        return total
+
+    require_node_count(count(proto.graph.node, 0))
 
 
 def load(model: ModelLike | Source, pins: Pins | None = None) -> Model:
@@ -46,7 +86,8 @@ def load(model: ModelLike | Source, pins: Pins | None = None) -> Model:
             "Export it again at opset 17.",
         )
     if not proto.graph.output:
-        raise OpfitError("The model has no outputs.", "Export or download it again.")
+        raise OpfitError("The model has no outputs.", _EXPORT_AGAIN)
+    _require_few_nodes(proto)
     inputs = pin(declared_inputs(source), pins or Pins())
     reader = Reader(Builder(), TensorReader(source.path), proto.functions)
     outputs = reader.graph(proto.graph, Scope(dict(inputs), opset))

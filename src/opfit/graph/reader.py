@@ -19,7 +19,7 @@ from opfit.graph import symbolic
 from opfit.graph.builder import Builder
 from opfit.graph.fold import growth, quantized_weights
 from opfit.graph.foreign import foreign_outputs
-from opfit.graph.infer import ShapeError, infer
+from opfit.graph.infer import infer
 from opfit.graph.ir import (
     BOOL,
     FLOAT32,
@@ -39,8 +39,12 @@ from opfit.graph.spelling import Unspellable
 from opfit.graph.tensors import TensorReader
 from opfit.graph.types import code_of, value_of_type
 from opfit.graph.upgrade import Draft, upgrade
+from opfit.graph.validity import require_form, require_sense
 
 _EXPORT_AGAIN = "Export the model again, or undo the last edit to it."
+# A node that makes no sense can trip any step of reading it. `ShapeError` is a ValueError.
+_MEANINGLESS = (ArithmeticError, AssertionError, LookupError, TypeError, Unspellable, ValueError)
+_MAX_SHOWN = 6
 _CONSTANT_TYPES: dict[str, DType] = {"float": FLOAT32, "int": INT64, "string": np.dtype(object)}
 
 
@@ -69,6 +73,12 @@ def standard_opset(imports: Iterable[onnx.OperatorSetIdProto], default: int) -> 
     return next((entry.version for entry in imports if entry.domain in ("", "ai.onnx")), default)
 
 
+def require_node_count(count: int) -> None:
+    if count > limits.MAX_NODES:
+        cause = f"The model has more than {limits.MAX_NODES:,} nodes, with its functions inlined."
+        raise OpfitError(cause, "Split it into parts.")
+
+
 class Reader:
     """Reads graphs and function bodies into a builder."""
 
@@ -90,12 +100,7 @@ class Reader:
 
     def graph(self, proto: onnx.GraphProto, scope: Scope) -> list[Value]:
         """A graph's outputs. Its inputs must be in the scope already."""
-        for tensor in proto.initializer:
-            scope.values[tensor.name] = self._tensors.value(tensor, tensor.name)
-        for sparse in proto.sparse_initializer:
-            scope.values[sparse.values.name] = self._tensors.sparse_value(
-                sparse, sparse.values.name
-            )
+        scope.values.update(self._tensors.initializers(proto))
         annotations = {entry.name: entry.type for entry in (*proto.value_info, *proto.output)}
         outputs = [entry.name for entry in proto.output]
         return self._nodes(proto.node, outputs, replace(scope, annotations=annotations))
@@ -122,10 +127,7 @@ class Reader:
     ) -> list[Value]:
         values = scope.values
         self.nodes_read += len(nodes)
-        if self.nodes_read > limits.MAX_NODES:
-            raise OpfitError(
-                f"The model has more than {limits.MAX_NODES:,} nodes.", "Split it into parts."
-            )
+        require_node_count(self.nodes_read)
         for proto in in_order(nodes, values.__contains__):
             for name, value in zip(proto.output, self._node(proto, scope)):
                 if name in values and not scope.depth:
@@ -134,7 +136,7 @@ class Reader:
                     values[name] = value
                     if not value.name and not self._origin:
                         value.name = scope.prefix + name
-        if missing := [name for name in outputs if name not in values]:
+        if missing := [name for name in outputs if values.get(name) is None]:
             raise OpfitError(f"Nothing computes the output {missing[0]!r}.", _EXPORT_AGAIN)
         return [values[name] for name in outputs]
 
@@ -142,34 +144,40 @@ class Reader:
         attributes = _resolved(proto.attribute, scope.arguments)
         domain = "" if proto.domain == "ai.onnx" else proto.domain
         op = f"{domain}::{proto.op_type}" if domain else proto.op_type
-        if op == "Constant" and len(attributes) == 1 and proto.output:
-            return [self._constant(attributes[0], scope.prefix + proto.output[0])]
         inputs = [scope.values[name] if name else None for name in proto.input]
         name = self._unique(scope.prefix + (proto.name or next(filter(None, proto.output), op)))
         if function := self._functions.get((proto.domain, proto.op_type, proto.overload)):
             return self.call(function, inputs, attributes, replace(scope, prefix=f"{name}/"))
         try:
+            if not self._origin:
+                require_form(op, scope.opset, inputs, attributes, len(proto.output))
+            if op == "Constant":
+                return [self._constant(attributes, scope.prefix + proto.output[0])]
             if passed := self._pass_through(op, inputs, attributes, proto.output, scope):
                 return passed
             node = self._make(op, name, inputs, attributes, proto.output, scope)
+            require_sense(node)
             return self._settle(node)
-        except (ShapeError, Unspellable, IndexError, KeyError, TypeError, AssertionError) as error:
+        except _MEANINGLESS as error:
             if self._origin:  # A definition from ONNX itself; its caller decides what that means.
                 raise
-            given = ", ".join(f"{v.dtype}{list(v.dims or ())}" for v in inputs if v)
+            given = ", ".join(f"{v.dtype}{list(v.dims or ())}" for v in inputs[:_MAX_SHOWN] if v)
+            why = str(error).rstrip(".")
             raise OpfitError(
-                f"Node {name!r} ({op}) cannot take {given or 'no inputs'}: {error}",
-                "Check the pinned shapes against those that the model was exported for.",
+                f"Node {name!r} ({op}) cannot take {given or 'no inputs'}: {why}.",
+                "Check any pinned shapes against those that the model was exported for, or export "
+                "it again.",
             ) from None
 
-    def _constant(self, attribute: onnx.AttributeProto, name: str) -> Value:
+    def _constant(self, attributes: Sequence[onnx.AttributeProto], name: str) -> Value:
+        if len(attributes) != 1:
+            raise ValueError("it must hold exactly one value")
+        [attribute] = attributes
         if attribute.name == "value":
             return self._tensors.value(attribute.t, name)
         if attribute.name == "sparse_value":
             return self._tensors.sparse_value(attribute.sparse_tensor, name)
-        dtype = _CONSTANT_TYPES.get(attribute.name.removeprefix("value_").removesuffix("s"))
-        if dtype is None:
-            raise OpfitError(f"Constant {name!r} holds no value.", _EXPORT_AGAIN)
+        dtype = _CONSTANT_TYPES[attribute.name.removeprefix("value_").removesuffix("s")]
         return Value.of(np.array(onnx.helper.get_attribute_value(attribute), dtype), name)
 
     def _pass_through(
@@ -242,18 +250,40 @@ class Reader:
     def _read_bodies(self, draft: Draft, graphs: list[onnx.AttributeProto], scope: Scope) -> None:
         outer = {name: scope.values[name] for given in graphs for name in outer_names(given.g)}
         captured = {name: value for name, value in outer.items() if value and not value.constant}
-        stand_ins = {name: value.twin() for name, value in captured.items()}
-        builder, self._builder = self._builder, Builder()  # A body is taken or left as a whole.
-        for given in graphs:
-            inputs = {entry.name: value_of_type(entry.type, entry.name) for entry in given.g.input}
-            results = self.graph(given.g, scope.nested(values=outer | stand_ins | inputs))
-            unique = Namer()
-            outputs = {unique(entry.name): value for entry, value in zip(given.g.output, results)}
-            draft.attrs[given.name] = Body(Graph(inputs, outputs), tuple(stand_ins.values()))
-        self._builder = builder
+        try:
+            stand_ins = {name: value.twin() for name, value in captured.items()}
+            draft.attrs |= self._bodies(graphs, outer, stand_ins, scope)
+        except OpfitError:  # A branch for other shapes than these is simply never taken.
+            if draft.op != "If" or all(value.dims is None for value in captured.values()):
+                raise
+            stand_ins = {
+                name: Value(value.dtype, None, value.name, opaque_type=value.opaque_type)
+                for name, value in captured.items()
+            }
+            draft.attrs |= self._bodies(graphs, outer, stand_ins, scope)
         if draft.op == "Loop":  # Its two optional inputs must keep their places.
             draft.inputs += [None] * (2 - len(draft.inputs))
         draft.inputs += captured.values()
+
+    def _bodies(
+        self,
+        graphs: list[onnx.AttributeProto],
+        outer: dict[str, Value],
+        stand_ins: dict[str, Value],
+        scope: Scope,
+    ) -> dict[str, Body]:
+        bodies = {}
+        builder, self._builder = self._builder, Builder()  # A body is taken or left as a whole.
+        try:
+            for given in graphs:
+                inputs = {e.name: value_of_type(e.type, e.name) for e in given.g.input}
+                results = self.graph(given.g, scope.nested(values=outer | stand_ins | inputs))
+                unique = Namer()
+                outputs = {unique(e.name): value for e, value in zip(given.g.output, results)}
+                bodies[given.name] = Body(Graph(inputs, outputs), tuple(stand_ins.values()))
+        finally:
+            self._builder = builder
+        return bodies
 
 
 def _resolved(

@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 
 from opfit.errors import OpfitError
 from opfit.graph import wire
+from opfit.graph.text import parse_model
 
 if TYPE_CHECKING:
     import onnx_ir
@@ -25,6 +26,9 @@ _OTHER_FORMATS = (
     (4, b"ORTM", "an ORT-format model", "Pass the .onnx file that it was made from."),
     (0, b"PK\x03\x04", "a PyTorch or other zip file", "Export it with torch.onnx.export."),
     (0, b"\x80\x02", "a pickled PyTorch file", "Export it with torch.onnx.export."),
+    (0, b"\x89HDF", "a Keras or other HDF5 file", "Convert it to ONNX, for example with tf2onnx."),
+    (0, b"GGUF", "a GGUF file", "Export the model to ONNX from its original weights."),
+    (0, b"<!", "a web page", "Download the raw file, not the page that shows it."),
     (8, b'{"', "a safetensors file, which holds weights only", "Export the model to ONNX."),
 )
 
@@ -42,6 +46,10 @@ class Source:
     @property
     def name(self) -> str:
         return str(self.path) if self.in_file else self.proto.graph.name or "model"
+
+    @property
+    def data_folder(self) -> Path | None:
+        return self.path.absolute().parent if self.path else None
 
 
 def open_model(model: ModelLike) -> Source:
@@ -63,15 +71,15 @@ def open_model(model: ModelLike) -> Source:
 
 
 def _read_file(path: Path) -> onnx.ModelProto:
-    shown = repr(str(path))
+    shown, head = repr(str(path)), b""
     try:
         with path.open("rb") as file:
             head = file.read(64)
             if not head:
                 raise OpfitError(f"{shown} is empty.", "Export or download the model again.")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-                proto = onnx.ModelProto.FromString(wire.without_weights(mapped, path.name))
-        if proto.HasField("graph"):
+                proto = parse_model(wire.without_weights(mapped, path.name))
+        if proto.HasField("graph") and proto.opset_import:  # These come last in a file.
             return proto
     except OSError as error:
         next_step = "Give the path of an .onnx file."

@@ -16,6 +16,7 @@ from opfit.errors import OpfitError
 from opfit.graph.ir import SMALL_BYTES, Array, Constant, DType, Value
 from opfit.graph.types import dtype_of
 
+_ELEMENT_TYPES = frozenset(onnx.helper.get_all_tensor_dtypes())
 _EXPORT_AGAIN = "Export or download the model again."
 
 
@@ -41,9 +42,19 @@ class TensorReader:
         self._model_path = model_path
         self._files: dict[str, tuple[Path, int]] = {}
 
+    def initializers(self, graph: onnx.GraphProto) -> dict[str, Value]:
+        values = [self.value(tensor, tensor.name) for tensor in graph.initializer]
+        values += (self.sparse_value(each, each.values.name) for each in graph.sparse_initializer)
+        by_name: dict[str, Value] = {}
+        for value in values:
+            if by_name.setdefault(value.name, value) is not value:
+                raise OpfitError(f"Tensor {value.name!r} is defined twice.", _EXPORT_AGAIN)
+        return by_name
+
     def value(self, tensor: onnx.TensorProto, name: str) -> Value:
         shape = tuple(tensor.dims)
-        if tensor.data_type not in onnx.helper.get_all_tensor_dtypes() or min(shape, default=0) < 0:
+        is_shape = len(shape) <= limits.MAX_RANK and min(shape, default=0) >= 0
+        if tensor.data_type not in _ELEMENT_TYPES or not is_shape:
             raise OpfitError(f"Tensor {name!r} has no valid type or shape.", _EXPORT_AGAIN)
         dtype = dtype_of(tensor.data_type)
         if tensor.data_location != onnx.TensorProto.EXTERNAL:
@@ -59,9 +70,12 @@ class TensorReader:
         values, indices = (self.value(part, name).data for part in (sparse.values, sparse.indices))
         if math.prod(sparse.dims) * values.itemsize > limits.MAX_TOTAL_FOLDED_BYTES:
             raise OpfitError(f"Sparse tensor {name!r} is too large.", "Store it as a dense tensor.")
-        dense = np.zeros(tuple(sparse.dims), values.dtype)
-        flat = indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape)
-        dense.flat[flat] = values
+        try:
+            dense = np.zeros(tuple(sparse.dims), values.dtype)
+            flat = indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape)
+            dense.flat[flat] = values
+        except (IndexError, TypeError, ValueError):
+            raise OpfitError(f"Sparse tensor {name!r} has bad indices.", _EXPORT_AGAIN) from None
         return Value.of(dense, name)
 
     def _extent(self, tensor: onnx.TensorProto, name: str, needed: int | None) -> Extent:
@@ -71,14 +85,16 @@ class TensorReader:
             self._files[location] = self._find(location)
         path, size = self._files[location]
         numbers = entries.get("offset", "0"), entries.get("length", "0")
-        if not all(number.isdecimal() for number in numbers):
+        if not all(number.isdecimal() and len(number) < 20 for number in numbers):
             raise OpfitError(f"Tensor {name!r} has a bad offset or length.", _EXPORT_AGAIN)
         offset, length = map(int, numbers)
         length = length or (size - offset if needed is None else needed)
-        if offset + length > size or length < (needed or 0):
+        if offset + length > size:
             raise OpfitError(
                 f"The data file {location!r} is too short for tensor {name!r}.", _EXPORT_AGAIN
             )
+        if needed not in (None, length):
+            raise _misfit(name)
         return Extent(path, offset, length)
 
     def _find(self, location: str) -> tuple[Path, int]:
@@ -96,7 +112,7 @@ class TensorReader:
                 f"The model's external data {location!r} lies outside the model's folder.",
                 "Save the model again with its data file beside it.",
             )
-        if not path.is_file():
+        if not os.path.isfile(path):  # noqa: PTH113 (unlike Path, it takes any name)
             raise OpfitError(
                 f"The model's external data file {location!r} is missing.",
                 f"Put it in {str(folder)!r}, beside the model.",
@@ -107,8 +123,12 @@ class TensorReader:
 def _decode(tensor: onnx.TensorProto, name: str) -> Array:
     try:
         return onnx.numpy_helper.to_array(tensor)
-    except ValueError:
-        raise OpfitError(f"The data of {name!r} does not fill its shape.", _EXPORT_AGAIN) from None
+    except (TypeError, ValueError):
+        raise _misfit(name) from None
+
+
+def _misfit(name: str) -> OpfitError:
+    return OpfitError(f"The data of tensor {name!r} does not match its shape.", _EXPORT_AGAIN)
 
 
 def _decode_packed(tensor: onnx.TensorProto, name: str, extent: Extent) -> Array:

@@ -9,6 +9,8 @@ import onnx
 
 LENGTH_DELIMITED = 2
 GRAPH_FIELD, INITIALIZER_FIELD, RAW_DATA_FIELD = 7, 5, 9
+# Packed `float_data` and `double_data` hold the very bytes that `raw_data` would.
+_PLAIN_DATA_FIELDS = (RAW_DATA_FIELD, 4, 10)
 _SMALL_FIELD = 4096
 _MAX_DEPTH = 100
 # The fields that can lead to a tensor, by message and field number.
@@ -43,7 +45,7 @@ def without_weights(file: mmap.mmap, location: str) -> bytes:
     def strip(kind: str, start: int, end: int, depth: int) -> bytes:
         parts, copied, reference = [], start, b""
         for number, head, body, tail in _large_fields(file, start, end):
-            if kind == "tensor" and number == RAW_DATA_FIELD:
+            if kind == "tensor" and number in _PLAIN_DATA_FIELDS:
                 # Appended last, so that it overrides an explicit data_location of DEFAULT.
                 reference = external_reference(location, body, tail - body).SerializeToString()
                 parts.append(file[copied:head])

@@ -15,7 +15,7 @@ from typing import IO, Literal
 import numpy as np
 
 from opfit.errors import OpfitError
-from opfit.graph.ir import Array, DType
+from opfit.graph.ir import Array
 
 SUFFIXES = frozenset({".npy", ".npz"})
 UNNAMED = "arr_0"
@@ -42,8 +42,6 @@ class StoredArray:
         header = np.lib.format
         is_first_version = header.read_magic(file) == (1, 0)
         read = header.read_array_header_1_0 if is_first_version else header.read_array_header_2_0
-        self.shape: tuple[int, ...]
-        self.dtype: DType
         self.shape, self._is_fortran, self.dtype = read(file)
         if self.dtype.hasobject:
             raise OpfitError(
@@ -58,7 +56,7 @@ class StoredArray:
     def __getitem__(self, index: int | tuple[()]) -> Array:
         """One position on the first axis, or with `()` everything."""
         with _reading(self._path):
-            if self._start is not None and math.prod(self.shape):
+            if self._start is not None and 0 not in self.shape:
                 offset = self._start + self._header
                 mapped = np.memmap(self._path, self.dtype, "r", offset, self.shape, self._order)
                 return np.array(mapped[index])

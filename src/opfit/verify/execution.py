@@ -24,8 +24,6 @@ Tensors: TypeAlias = dict[str, Any]
 Runnable: TypeAlias = Source | Path | Graph
 """The user's model, a file that opfit wrote, or a graph that has not been written."""
 
-_LEAST_OPSET = 17
-
 
 class Runner:
     """Starts sessions in which random operators have seeds and unknown ones have stand-ins."""
@@ -70,8 +68,7 @@ class Runner:
 
 def session_of(source: Source) -> Session:
     """A session that maps the weights from where they lie, be that inside the model's file."""
-    folder = source.path.absolute().parent if source.path else None
-    return Session(source.proto.SerializeToString(), folder)
+    return Session(source.proto.SerializeToString(), source.data_folder)
 
 
 def _reads(stage: Runnable) -> Collection[str]:
@@ -86,7 +83,7 @@ def _opened(model: Runnable) -> Iterator[Source]:
     if isinstance(model, Graph):
         with tempfile.TemporaryDirectory(prefix="opfit-", ignore_cleanup_errors=True) as folder:
             path = Path(folder, "model.onnx")
-            save(model, path, lowest_opset(model, _LEAST_OPSET))
+            save(model, path, lowest_opset(model))
             yield open_model(path)
     else:
         yield open_model(model) if isinstance(model, Path) else model

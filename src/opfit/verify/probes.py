@@ -94,9 +94,13 @@ class _Draw:
             low, high = max(low, 0), min(high, 1)
         elif self._style is not Style.SIGNED and not role.limit:
             low, high = 1, min(high, _LARGEST_COUNT)
-        values = np.array(self._random.integers(low, max(low, high), shape, endpoint=True))
+        values = np.array(self._random.integers(low, max(low, high) + 1, shape), dtype)
         if values.size > 2:
             values.flat[1], values.flat[-1] = max(low, 0), max(low, high)
+        least, most = (0, role.limit - 1) if role.limit else (limits.min, limits.max)
+        marks = [mark for mark in role.landmarks if least <= mark <= min(most, limits.max)]
+        if marks and values.size and not role.is_count and self._index % 2 == 0:
+            values.flat[values.size // 2] = marks[self._index // 2 % len(marks)]
         return values
 
     def words(self, shape: tuple[int, ...]) -> Array:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from opfit.graph.ir import BOOL, Graph, Node, Value
-from opfit.graph.schemas import ELEMENTWISE, PARAMETERS, RESHAPES
+from opfit.graph.schemas import COMPARISONS, ELEMENTWISE, PARAMETERS, RESHAPES
 
 _MOVES = RESHAPES | {"Cast", "Concat", "Expand", "Pad", "Slice", "Split", "Tile", "Transpose"}
 _NEEDS_POSITIVE = frozenset({"Log", "Pow", "ReduceLogSum", "Sqrt"})
@@ -22,6 +23,8 @@ class Role:
     is_count: bool = False
     """It sets a size or a length, or is an integer divisor: small, and at least 1."""
     needs_positive: bool = False
+    landmarks: tuple[int, ...] = ()
+    """Integers that it is compared with, such as a padding token or a sample rate."""
 
 
 def role_of(graph: Graph, source: Value) -> Role:
@@ -52,6 +55,8 @@ def _note_use(role: Role, node: Node, position: int, *, is_integer: bool) -> Non
         role.limit = min(limit, role.limit or limit)
     elif node.op == "Cast" and node.y.dtype == BOOL:
         role.is_mask = True
+    elif node.op in COMPARISONS and (other := node.operands[1 - position].scalar) is not None:
+        role.landmarks += (int(other),) if math.isfinite(other) else ()
     elif node.op in ("Div", "Mod"):
         role.is_count |= position == 1
     elif node.op in ("GRU", "LSTM", "RNN") and position == _SEQUENCE_LENGTHS:

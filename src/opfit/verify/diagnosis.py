@@ -1,0 +1,31 @@
+"""Telling a broken model from a fault in opfit, after something has gone wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from opfit.errors import OpfitError
+from opfit.graph.load import Model
+
+
+@contextmanager
+def blaming_a_broken_model(model: Model) -> Iterator[None]:
+    """Turn an unexpected error into bad input, but only if onnxruntime cannot run the model either.
+
+    No list of checks covers every way in which a node can be meaningless, and running each model
+    beforehand would cost more than most commands take.
+    """
+    try:
+        yield
+    except (OpfitError, OSError, MemoryError):
+        raise
+    except Exception as fault:
+        from opfit.verify.verifier import Verifier  # Late: `check` has no other use for it.
+
+        try:
+            Verifier(model)
+        except OpfitError as refusal:
+            next_step = "Check any pinned shapes, or export the model again."
+            raise OpfitError(refusal.cause, next_step) from fault
+        raise
