@@ -51,3 +51,8 @@ def test_integers_are_signed_but_divisors_and_sizes_are_small_and_positive():
     assert probe["a"].min() < 0 < probe["b"].min()
     assert 1 <= probe["size"].min() <= probe["size"].max() <= 8
     assert (probe["pixels"].min(), probe["pixels"].max()) == (0, 255)
+
+
+def test_an_integer_takes_the_value_that_it_is_compared_with():
+    found = probes("(int64 rate) => (bool y) { y = Equal(rate, wide) }", wide=16000)
+    assert [probe["rate"] == 16000 for probe in found] == [True, False, True, False]

@@ -148,6 +148,13 @@ def test_a_rewrite_may_differ_where_the_original_means_nothing():
     assert (found.passed, found.outputs[0].outcome) == (True, "match")
 
 
+def test_integers_that_cannot_be_guessed_are_taken_from_a_sample():
+    form = {"given": "float[8,32] x, int64[2] shape"}
+    sample = {"x": np.abs(normal(8, 32)), "shape": np.array([16, 16])}
+    original, wrong = (f"a = {op}(x) y = Reshape(a, shape)" for op in ("Abs", "Relu"))
+    assert "on probe 0" in verify(original, wrong, [sample], **form).failure
+
+
 def test_a_sample_finds_what_probes_do_not():
     original, wrong = "y = Relu(x)", "y = Clip(x, zero, big)"
     assert verify(original, wrong).passed
@@ -255,7 +262,7 @@ def test_another_graph_can_be_the_reference():
     ("body", "given", "samples", "message"),
     [
         ("y = Relu(x)", "float[1000000,1000000] x", None, "3,725 GiB.*--no-verify"),
-        ("y = Reshape(w, x)", "int64[1] x", None, "fails on every input.*--inputs"),
+        ("y = Reshape(w, x)", "int64[1] x", None, "cannot run the original.*--inputs"),
         ("y = Gather(w, x)", "int64[1] x", [{"x": np.array([99])}], "fails on sample 0"),
     ],
 )

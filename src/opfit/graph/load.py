@@ -33,6 +33,8 @@ class Model:
     """The nodes in the file, with those of inlined functions and of subgraphs."""
     pinned_values: dict[str, Array]
     """The inputs that became constants."""
+    notes: tuple[str, ...] = ()
+    """What the user should know about how the model was read."""
 
 
 def declared_inputs(source: Source) -> dict[str, Value]:
@@ -80,7 +82,7 @@ def load(model: ModelLike | Source, pins: Pins | None = None) -> Model:
     source = model if isinstance(model, Source) else open_model(model)
     proto = source.proto
     opset = standard_opset(proto.opset_import, OPSET)
-    if not OLDEST_OPSET <= opset <= OPSET:
+    if not 0 < opset <= OPSET:
         raise OpfitError(
             f"The model has opset {opset}; opfit reads {OLDEST_OPSET} to {OPSET}.",
             "Export it again at opset 17.",
@@ -98,4 +100,4 @@ def load(model: ModelLike | Source, pins: Pins | None = None) -> Model:
         {entry.domain: entry.version for entry in imports if entry.domain not in ("", "ai.onnx")},
     )
     pinned = {name: value.data for name, value in inputs.items() if value.constant}
-    return Model(source, graph, opset, reader.nodes_read, pinned)
+    return Model(source, graph, opset, reader.nodes_read, pinned, tuple(reader.notes))

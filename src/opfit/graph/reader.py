@@ -16,6 +16,7 @@ import onnx
 from opfit import limits
 from opfit.errors import OpfitError
 from opfit.graph import symbolic
+from opfit.graph.bodies import BadNode, Subgraphs, read_subgraphs
 from opfit.graph.builder import Builder
 from opfit.graph.fold import growth, quantized_weights
 from opfit.graph.foreign import foreign_outputs
@@ -25,19 +26,16 @@ from opfit.graph.ir import (
     FLOAT32,
     INT64,
     OPAQUE,
-    Body,
     DType,
-    Graph,
     Namer,
     Node,
     Origin,
     Value,
 )
-from opfit.graph.order import in_order, outer_names
+from opfit.graph.order import in_order
 from opfit.graph.schemas import plain_attribute, schema
 from opfit.graph.spelling import Unspellable
 from opfit.graph.tensors import TensorReader
-from opfit.graph.types import code_of, value_of_type
 from opfit.graph.upgrade import Draft, upgrade
 from opfit.graph.validity import require_form, require_sense
 
@@ -91,6 +89,7 @@ class Reader:
     ) -> None:
         """With an `origin`, all nodes get that one and not their own names."""
         self.nodes_read = 0
+        self.notes: list[str] = []
         self._builder = builder
         self._tensors = tensors
         self._functions = {(f.domain, f.name, f.overload): f for f in functions}
@@ -155,7 +154,13 @@ class Reader:
                 return [self._constant(attributes, scope.prefix + proto.output[0])]
             if passed := self._pass_through(op, inputs, attributes, proto.output, scope):
                 return passed
-            node = self._make(op, name, inputs, attributes, proto.output, scope)
+            subgraphs = self._subgraphs(attributes, scope)
+            if subgraphs and subgraphs.failures:
+                return self._only_branch(op, name, subgraphs)
+            draft = _drafted(op, inputs, attributes, proto.output, scope.opset, subgraphs)
+            node = self._make(draft, name, proto.output, scope)
+            if not self._origin and (defined := schema(op, scope.opset)):
+                node.written_as = op, defined.since_version
             require_sense(node)
             return self._settle(node)
         except _MEANINGLESS as error:
@@ -163,7 +168,7 @@ class Reader:
                 raise
             given = ", ".join(f"{v.dtype}{list(v.dims or ())}" for v in inputs[:_MAX_SHOWN] if v)
             why = str(error).rstrip(".")
-            raise OpfitError(
+            raise BadNode(
                 f"Node {name!r} ({op}) cannot take {given or 'no inputs'}: {why}.",
                 "Check any pinned shapes against those that the model was exported for, or export "
                 "it again.",
@@ -205,34 +210,16 @@ class Reader:
             return self.graph(branch, scope.nested(values=ChainMap({}, scope.values)))
         return None
 
-    def _make(
-        self,
-        op: str,
-        name: str,
-        inputs: list[Value | None],
-        attributes: list[onnx.AttributeProto],
-        output_names: Sequence[str],
-        scope: Scope,
-    ) -> Node:
-        count = max(index for index, given in enumerate(output_names) if given or not index) + 1
-        attrs = {attribute.name: plain_attribute(attribute) for attribute in attributes}
-        draft = Draft(op, inputs, attrs, count)
-        if op == "CastLike" and inputs[1] and inputs[1].dtype != OPAQUE:
-            draft = Draft("Cast", inputs[:1], attrs | {"to": code_of(inputs[1].dtype)}, count)
-        upgrade(draft, scope.opset)
-        if graphs := [given for given in attributes if given.type == onnx.AttributeProto.GRAPH]:
-            self._read_bodies(draft, graphs, scope)
-        outputs = infer(draft.op, draft.inputs, draft.attrs, count)
+    def _make(self, draft: Draft, name: str, output_names: Sequence[str], scope: Scope) -> Node:
+        outputs = infer(draft.op, draft.inputs, draft.attrs, draft.outputs)
         if outputs[0].dtype == OPAQUE and not outputs[0].opaque_type:
-            annotations = [scope.annotations.get(given) for given in output_names[:count]]
+            annotations = [scope.annotations.get(given) for given in output_names[: draft.outputs]]
             outputs = foreign_outputs(draft, annotations)
-        elif op == "Reshape" and (shape := draft.inputs[-1]) and len(draft.inputs) > 1:
-            assert inputs[0]
-            outputs = [Value(outputs[0].dtype, symbolic.reshaped_dims(inputs[0], shape))]
-        node = Node(draft.op, draft.inputs, draft.attrs, outputs, self._origin or Origin((name,)))
-        if not self._origin and (defined := schema(op, scope.opset)):
-            node.written_as = op, defined.since_version
-        return node
+        elif draft.op == "Reshape" and len(draft.inputs) > 1:
+            x, shape = draft.inputs
+            assert x and shape
+            outputs = [Value(outputs[0].dtype, symbolic.reshaped_dims(x, shape))]
+        return Node(draft.op, draft.inputs, draft.attrs, outputs, self._origin or Origin((name,)))
 
     def _settle(self, node: Node) -> Sequence[Value]:
         """The node's outputs, as constants where they are."""
@@ -247,43 +234,48 @@ class Reader:
             self._folded_bytes += grown
         return self._builder.place(node)
 
-    def _read_bodies(self, draft: Draft, graphs: list[onnx.AttributeProto], scope: Scope) -> None:
-        outer = {name: scope.values[name] for given in graphs for name in outer_names(given.g)}
-        captured = {name: value for name, value in outer.items() if value and not value.constant}
-        try:
-            stand_ins = {name: value.twin() for name, value in captured.items()}
-            draft.attrs |= self._bodies(graphs, outer, stand_ins, scope)
-        except OpfitError:  # A branch for other shapes than these is simply never taken.
-            if draft.op != "If" or all(value.dims is None for value in captured.values()):
-                raise
-            stand_ins = {
-                name: Value(value.dtype, None, value.name, opaque_type=value.opaque_type)
-                for name, value in captured.items()
-            }
-            draft.attrs |= self._bodies(graphs, outer, stand_ins, scope)
-        if draft.op == "Loop":  # Its two optional inputs must keep their places.
-            draft.inputs += [None] * (2 - len(draft.inputs))
-        draft.inputs += captured.values()
-
-    def _bodies(
-        self,
-        graphs: list[onnx.AttributeProto],
-        outer: dict[str, Value],
-        stand_ins: dict[str, Value],
-        scope: Scope,
-    ) -> dict[str, Body]:
-        bodies = {}
+    def _subgraphs(self, attributes: list[onnx.AttributeProto], scope: Scope) -> Subgraphs | None:
+        graphs = [given for given in attributes if given.type == onnx.AttributeProto.GRAPH]
+        if not graphs:
+            return None
         builder, self._builder = self._builder, Builder()  # A body is taken or left as a whole.
         try:
-            for given in graphs:
-                inputs = {e.name: value_of_type(e.type, e.name) for e in given.g.input}
-                results = self.graph(given.g, scope.nested(values=outer | stand_ins | inputs))
-                unique = Namer()
-                outputs = {unique(e.name): value for e, value in zip(given.g.output, results)}
-                bodies[given.name] = Body(Graph(inputs, outputs), tuple(stand_ins.values()))
+            return read_subgraphs(
+                graphs, scope.values, lambda g, values: self.graph(g, scope.nested(values=values))
+            )
         finally:
             self._builder = builder
-        return bodies
+
+    def _only_branch(self, op: str, name: str, subgraphs: Subgraphs) -> Sequence[Value]:
+        """No file can hold a branch that is for other shapes, and no input can run it."""
+        dead, failure = next(iter(subgraphs.failures.items()))
+        if op != "If" or not subgraphs.bodies:
+            raise failure
+        [live] = subgraphs.bodies
+        self.notes.append(
+            f"Node {name!r} (If) was replaced by its {live}: its {dead} cannot run on these shapes."
+        )
+        return subgraphs.inlined(live)
+
+
+def _drafted(
+    op: str,
+    inputs: list[Value | None],
+    attributes: list[onnx.AttributeProto],
+    output_names: Sequence[str],
+    opset: int,
+    subgraphs: Subgraphs | None,
+) -> Draft:
+    count = max(index for index, given in enumerate(output_names) if given or not index) + 1
+    attrs = {attribute.name: plain_attribute(attribute) for attribute in attributes}
+    draft = Draft(op, list(inputs), attrs, count)
+    upgrade(draft, opset)
+    if subgraphs:
+        if op == "Loop":  # Its two optional inputs must keep their places.
+            draft.inputs += [None] * (2 - len(draft.inputs))
+        draft.inputs += subgraphs.captured
+        draft.attrs |= subgraphs.bodies
+    return draft
 
 
 def _resolved(

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from opfit.graph.ir import INT64, Value
+from opfit.graph.ir import INT64, OPAQUE, Value
 from opfit.graph.schemas import PARAMETERS, SCALAR_PARAMETERS
 from opfit.graph.spelling import FLATTENS, SOFTMAXES
+from opfit.graph.types import code_of
 
 _NEW_GRID_MODES = {"bilinear": "linear", "bicubic": "cubic"}
 
@@ -30,6 +31,9 @@ def upgrade(draft: Draft, opset: int) -> None:
     x = inputs[0] if inputs else None
     if op == "Upsample" or (op == "Resize" and opset < 11):
         _upgrade_resize(draft)
+    elif op == "CastLike" and (like := inputs[1]) and like.dtype != OPAQUE:
+        draft.op, attrs["to"] = "Cast", code_of(like.dtype)
+        del inputs[1]
     elif op == "Scatter":
         draft.op = "ScatterElements"
     elif op == "Pad" and "value" in attrs:

@@ -14,7 +14,7 @@ import onnx
 from opfit import limits
 from opfit.graph.infer import ShapeError
 from opfit.graph.ir import SMALL_BYTES, Dim, Node, Value
-from opfit.graph.schemas import PARAMETERS, POOLS, attribute_types, schema
+from opfit.graph.schemas import OLDEST_OPSET, PARAMETERS, POOLS, attribute_types, schema
 from opfit.graph.spelling import FLATTENS
 
 _Option = onnx.defs.OpSchema.FormalParameterOption
@@ -33,6 +33,8 @@ _COUNTS = (
 
 @dataclass(frozen=True, slots=True)
 class _Form:
+    is_read: bool
+    """A model of an older opset is read if none of its operators has changed since."""
     inputs: range
     outputs: range
     optional_inputs: frozenset[int]
@@ -44,7 +46,9 @@ def _form(op: str, opset: int) -> _Form | None:
     defined = schema(op, opset)
     if defined is None:
         return None
+    oldest_read = schema(op, max(opset, OLDEST_OPSET))
     return _Form(
+        oldest_read is not None and oldest_read.since_version == defined.since_version,
         range(defined.min_input, defined.max_input + 1),
         range(defined.min_output, defined.max_output + 1),
         frozenset(
@@ -65,6 +69,7 @@ def require_form(
     _require(outputs > 0, "it has no output")
     if (form := _form(op, opset)) is None:
         return
+    _require(form.is_read, f"opfit reads its definitions from opset {OLDEST_OPSET} on")
     given, types = {a.name: a.type for a in attributes}, attribute_types(op, opset)
     # As in memory, a parameter may be an attribute at any opset. Examples of rewrites use that.
     lifted = given.keys() & {FLATTENS, *PARAMETERS.get(op, ())} - types.keys()

@@ -27,7 +27,7 @@ class References:
     feeds: list[Tensors] = field(default_factory=list)
     outputs: list[Tensors] = field(default_factory=list)
     samples: int = 0
-    refusals: list[RunError] = field(default_factory=list)
+    refusals: list[str] = field(default_factory=list)
     """One for each probe that the original failed on."""
 
     def add(self, feed: Tensors, outputs: Tensors) -> None:
@@ -45,7 +45,10 @@ def gather(
     samples: Sequence[Mapping[str, Array]],
     pinned: Mapping[str, Array],
 ) -> References:
-    """Run samples, then signed probes, then milder ones for as long as something is unproven."""
+    """Run samples, then signed probes, then milder ones for as long as something is unproven.
+
+    Raises `RunError` if nothing at all runs.
+    """
     found = References()
     for index in range(min(len(samples), MAX_SAMPLES)):
         feed = dict(samples[index])
@@ -57,25 +60,26 @@ def gather(
         if kept * (found.samples + 1) > _MAX_KEPT_BYTES:
             break
 
-    def attempt(index: int, style: Style) -> None:
-        feed = prober.probe(index, style)
+    def attempt(feed: Tensors) -> None:
         try:
             found.add(feed, session.run(feed | dict(pinned)))
         except RunError as error:
-            found.refusals.append(error)
+            found.refusals.append(str(error))
 
-    count = _probe_count(graph) if graph.inputs or prober.probe(0) else 1
+    count = _probe_count(graph)
     for index in range(count):
-        attempt(index, Style.SIGNED)
+        attempt(prober.probe(index))
+    if found.samples and len(found.feeds) == found.samples:
+        # Integers are the hard ones to guess: sizes, rates and modes.
+        integers = {k: a for k, a in found.feeds[0].items() if as_array(a).dtype.kind in "iu"}
+        for index in range(count if integers else 0):
+            attempt(prober.probe(index) | integers)
     for index, style in enumerate(list(Style)[1:], start=count):
         if _suffices(found):
             break
-        attempt(index, style)
+        attempt(prober.probe(index, style))
     if not found.feeds:
-        raise OpfitError(
-            f"The model fails on every input made up to verify it: {found.refusals[-1]}",
-            "Give real inputs with --inputs, or add --no-verify.",
-        )
+        raise RunError(ValueError(found.refusals[0]))
     return found
 
 

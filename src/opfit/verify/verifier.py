@@ -53,7 +53,7 @@ class Verifier:
         self._runner = Runner(graph)
         self._pinned = model.pinned_values
         self._names = [*graph.outputs, *self._runner.stand_ins.compared]
-        self._notes: list[str] = []
+        self._notes = list(model.notes)
         samples = () if samples is None else samples
         runnable, self._found = self._run_original(model, samples)
         self._original = _Reference(runnable, graph, self._found.outputs)
@@ -111,25 +111,31 @@ class Verifier:
     def _run_original(
         self, model: Model, samples: Sequence[Mapping[str, Array]]
     ) -> tuple[Runnable, References]:
-        prober = Prober(model.graph, {**model.graph.inputs, **self._runner.stand_ins.fed})
         refusal = None
         for runnable in (model.source, model.graph):
             try:
-                with self._runner.session(runnable) as session:
-                    found = gather(session, model.graph, prober, samples, self._pinned)
+                found = self._gather(runnable, model.graph, samples)
             except RunError as error:
-                refusal = refusal or error
+                refusal = refusal or str(error)  # Not the error: its traceback holds the session.
                 continue
             if refusal:
                 self._notes.append(
-                    "The reference is the model as opfit read it, since onnxruntime refuses the "
+                    "The reference is the model as opfit read it, since onnxruntime cannot run the "
                     f"file: {refusal}"
                 )
             return runnable, found
         raise OpfitError(
-            f"onnxruntime cannot load the original model to verify against: {refusal}",
-            "Mend the model, or add --no-verify.",
+            f"onnxruntime cannot run the original model: {refusal}",
+            "If it takes only certain values, give real ones with --inputs. Otherwise mend the "
+            "model, or add --no-verify.",
         )
+
+    def _gather(
+        self, model: Runnable, graph: Graph, samples: Sequence[Mapping[str, Array]]
+    ) -> References:
+        prober = Prober(graph, {**graph.inputs, **self._runner.stand_ins.fed})
+        with self._runner.session(model) as session:
+            return gather(session, graph, prober, samples, self._pinned)
 
     def _run(self, stages: Sequence[Runnable]) -> list[Tensors]:
         feeds = [feed | self._pinned for feed in self._found.feeds]
