@@ -6,6 +6,7 @@ Each test that onnxruntime passes runs twice: as it is, and with all inputs but 
 """
 
 import argparse
+import json
 import random
 import tempfile
 import traceback
@@ -84,22 +85,26 @@ def trials(text: str = "", sample: int | None = None) -> Iterator[Trial]:
 
 def outcome(trial: Trial, target: str) -> tuple[str, str]:
     """Where the test landed (accelerator, partly, host) or one of FAULTS, and a detail."""
+    is_finite = all(x.dtype.kind != "f" or np.isfinite(x).all() for x in trial.inputs.values())
+    samples = trial.inputs if trial.inputs and is_finite else None  # `fit` refuses NaN as a sample.
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "out")
         try:
-            result = opfit.fit(trial.model, target, folder, inputs=trial.inputs or None)
+            result = opfit.fit(trial.model, target, folder, inputs=samples)
             if result.blamed:
                 return "blamed", ", ".join(result.blamed)
             if not result.after.placement.accelerator_stages:
                 return "host", ""
             if result.failure:
                 return "wrong", result.failure
-            outputs = opfit.run(folder, trial.inputs)
+            outputs = dict(trial.inputs)
+            for stage in json.loads((folder / "plan.json").read_text())["stages"]:
+                outputs |= Session(folder / stage["file"]).run(outputs)
         except opfit.OpfitError as error:
             return "refused", error.cause
         except Exception:
             return "traceback", traceback.format_exc(-2)
-    if not agrees(trial, dict(outputs)):
+    if not agrees(trial, outputs):
         return "wrong", ", ".join(rewrite.name for rewrite in result.rewrites)
     adapters = {"Cast", "Reshape", "Transpose"}
     on_host = {op for group in result.host_nodes for op in group.ops}

@@ -42,8 +42,7 @@ def tokens(length=24):
 
 
 def text(kind, **changes):
-    config = getattr(tf, f"{kind}Config")(**TEXT | changes)
-    model = tf.AutoModel.from_config(config)
+    model = getattr(tf, f"{kind}Model")(getattr(tf, f"{kind}Config")(**TEXT | changes))
     return Call(lambda m, ids, mask: m(ids, attention_mask=mask)[0], model), tokens()
 
 

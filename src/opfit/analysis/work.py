@@ -34,7 +34,11 @@ def macs(node: Node) -> int:
             return elements(node.x) * math.prod(sizes(inputs[1])[1:])
         case "MatMul" | "MatMulInteger" | "QLinearMatMul" | "MatMulIntegerToFloat" | "MatMulNBits":
             return elements(y) * _last(node.x)
-        case "DynamicQuantizeMatMul" | "FusedMatMul":
+        case "DynamicQuantizeMatMul":
+            return elements(y) * _last(node.x)
+        case "FusedMatMul" if node.attrs.get("transA"):
+            return elements(y) * math.prod(sizes(node.x)[0 if node["transBatchA"] else -2 :][:1])
+        case "FusedMatMul":
             return elements(y) * _last(node.x)
         case "Gemm" | "FusedGemm" | "QGemm":
             return elements(node.x) * _last(y)
@@ -77,4 +81,7 @@ def _attention_macs(node: Node) -> int:
         tokens = math.prod(sizes(query)[:-1])
         return tokens * elements(key) + 2 * elements(node.y) * math.prod(sizes(query)[1:2])
     present = node.outputs[1] if len(node.outputs) > 1 else key or query
-    return (elements(query) + elements(node.y)) * math.prod(sizes(present)[-2:-1])
+    # A query may have the keys and values packed into it, so the output is the safer measure.
+    return (min(elements(query), elements(node.y)) + elements(node.y)) * math.prod(
+        sizes(present)[-2:-1]
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -10,7 +11,7 @@ import numpy as np
 
 from opfit.graph import views
 from opfit.graph.fold import derived, fold
-from opfit.graph.infer import infer
+from opfit.graph.infer import ShapeError, infer
 from opfit.graph.ir import FLOAT32, Array, DType, Graph, Node, Origin, Value
 from opfit.graph.types import code_of
 
@@ -64,7 +65,11 @@ class Builder:
         if isinstance(data, int | float):
             key = dtype, repr(data)
             if key not in self._numbers:
-                self._numbers[key] = Value.of(np.array(data).astype(dtype))
+                with np.errstate(over="ignore"):
+                    number = np.array(data).astype(dtype)
+                if dtype.kind == "f" and np.isinf(number) and math.isfinite(data):
+                    raise ShapeError(f"{dtype} cannot hold {data}")
+                self._numbers[key] = Value.of(number)
             return self._numbers[key]
         return Value.of(np.asarray(data, dtype))
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from opfit.graph.ir import FLOAT32, INT64, OPAQUE, Array, Value
+from opfit.graph.ir import FLOAT32, FLOATS, INT64, OPAQUE, Array, Value
 from opfit.graph.schemas import (
     PARAMETERS,
     attribute_types,
@@ -103,6 +103,10 @@ def _respell_attributes(op: str, spelling: Spelling, outputs: int, opset: int) -
     elif op in ("ScatterND", "ScatterElements") and opset < 18:
         if attrs.get("reduction") in ("min", "max"):
             raise Unspellable(f"{op} has no min or max reduction at opset {opset}")
+    elif op == "Mod" and opset < 28 and not attrs.get("fmod"):
+        x = spelling.inputs[0]
+        if isinstance(x, Value) and x.dtype in FLOATS:
+            raise Unspellable(f"Mod of floats needs fmod at opset {opset}")
     elif op == "Cast" and f"tensor({_cast_target(attrs)})" not in _input_types(op, opset)[0]:
         raise Unspellable(f"Cast cannot give {_cast_target(attrs)} at opset {opset}")
     elif (op, True) in (("DFT", opset < 20), ("GroupNormalization", opset < 21)):

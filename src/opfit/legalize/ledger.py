@@ -56,6 +56,11 @@ class Ledger:
             self.ran_out_of_macs = True
             raise Declined("it adds too much work")
 
+    @property
+    def room(self) -> float:
+        """What the plan under way may still spend."""
+        return self.plan.bound - self.plan.cost
+
     def views_of(self, source: Value) -> dict[View, Value]:
         return self._views.get(source) or {}
 
@@ -65,7 +70,7 @@ class Ledger:
 
     def attempt(self, build: Callable[[], Sequence[Value]], bound: float) -> Plan | None:
         """Try a way of making some values. Nothing of it remains unless it is then adopted."""
-        outer, plan = self.plan, Plan(min(bound, self.plan.bound - self.plan.cost))
+        outer, plan = self.plan, Plan(min(bound, self.room))
         self.plan = plan
         try:
             plan.outputs = build()

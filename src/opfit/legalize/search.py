@@ -60,7 +60,8 @@ class Search(Rewriter):
         self._own_op: str | None = None
         self._worked: dict[Hashable, _Choice] = {}
         self._hopeless: set[Hashable] = set()
-        self._failed_within: set[Hashable] = set()
+        self._least_costs: dict[Hashable, float] = {}
+        """For the nodes met while lowering the current one: no chain costs less than this."""
 
     def lower(self, node: Node, spare_macs: float, optional_macs: float) -> Sequence[Value] | None:
         """Values for a node's outputs that the device computes, or None if there are none.
@@ -78,7 +79,7 @@ class Search(Rewriter):
             return node.outputs
         self._optional = own is not None
         self.ledger.most_macs = macs(node) + (optional_macs if own else spare_macs)
-        self._failed_within.clear()
+        self._least_costs.clear()
         key = self._signature(node)
         plan = None if key in self._hopeless else self._best(node, own, key)
         self.ledger.most_macs = math.inf
@@ -130,11 +131,11 @@ class Search(Rewriter):
         if is_plain or not self._phases:
             return self._keep(node, own)
         key = self._signature(node)
-        plan = None if key in self._failed_within else self._best(node, own, key)
-        if plan:
-            return self.ledger.adopt(plan)
-        if self.ledger.plan.bound == math.inf:
-            self._failed_within.add(key)
+        if self.ledger.room > self._least_costs.get(key, 0):
+            plan = self._best(node, own, key)
+            self._least_costs[key] = plan.cost if plan else self.ledger.room
+            if plan:
+                return self.ledger.adopt(plan)
         if node.op == "Cast" and trace(node.x)[0] in self._mover.hosted:
             self.ledger.spend(HOST_COST)
             return self.leave(node)

@@ -15,6 +15,7 @@ FAMILIES = (
     *("convolutions", "pooling", "resizing", "normalizations", "reductions", "activations"),
     *("arithmetic", "functions", "slicing", "indexing", "sampling", "recurrent", "quantized"),
     *("logic", "definitions"),
+    *("fused_layers", "fused_attention", "fused_decoding", "fused_quantized"),
 )
 
 

@@ -8,6 +8,7 @@ from functools import reduce
 import numpy as np
 
 from opfit.analysis.bounds import bounds
+from opfit.analysis.finite import is_finite
 from opfit.graph.ir import Node, Value
 from opfit.rewrites.base import (
     Declined,
@@ -201,6 +202,7 @@ def mod_by_division(b: Rewriter, node: Node) -> Value:
     """Mod is what a rounded Div leaves."""
     require_float(node.x)
     x, divisor = node.operands
+    require(divisor.constant and is_finite(divisor), "the divisor may be infinite")
     quotient = b.div(x, divisor)
     whole = truncated(b, quotient) if node["fmod"] else b.op("Floor", quotient)
     return b.sub(x, b.mul(whole, divisor))

@@ -14,7 +14,8 @@ from opfit.rewrites.base import Declined, Rewriter, known, require, rewrite
 _SCALES = "#s=0.05 uint8 #z=128 "
 
 
-def _dequantized(b: Builder, codes: Value, scale: Value, zero: Value | None, axis: int) -> Value:
+def dequantized(b: Builder, codes: Value, scale: Value, zero: Value | None, axis: int) -> Value:
+    """A DequantizeLinear that is not folded away, even on constants."""
     inputs = [codes, scale, *([zero] if zero else [])]
     attrs = {"axis": axis} if scale.size > 1 else {}
     node = Node("DequantizeLinear", inputs, attrs, [Value(scale.dtype, codes.dims)], b.origin)
@@ -37,7 +38,7 @@ def view_of_quantized(x: Value, view: View) -> Value | None:
         if [scaled] not in groups:
             return None
         axis = groups.index([scaled])
-    return _dequantized(b, b.view(codes, view), scale, zero, axis)
+    return dequantized(b, b.view(codes, view), scale, zero, axis)
 
 
 def _along(axis: int, parameter: Value, x: Value) -> list[int]:
@@ -91,9 +92,9 @@ def qlinear_as_qdq(b: Rewriter, node: Node) -> Value:
     is_conv = node.op == "QLinearConv"
     require(x_scale.size == y_scale.size == 1 and w_scale.rank <= 1, "a scale varies by row")
     operands = [
-        _dequantized(b, x, x_scale, x_zero, 0),
-        _dequantized(b, w, w_scale, w_zero, 0 if is_conv else w.rank - 1),
-        *(_dequantized(b, codes, b.mul(x_scale, w_scale), None, 0) for codes in bias),
+        dequantized(b, x, x_scale, x_zero, 0),
+        dequantized(b, w, w_scale, w_zero, 0 if is_conv else w.rank - 1),
+        *(dequantized(b, codes, b.mul(x_scale, w_scale), None, 0) for codes in bias),
     ]
     window = params.window(node).attributes() | {"group": node["group"]} if is_conv else {}
     y = b.op("Conv" if is_conv else "MatMul", *operands, **window)

@@ -103,7 +103,7 @@ def _clipped(b: Rewriter, activation: _Activation, limit: float | None) -> _Acti
     ],
 )
 def unroll_recurrence(b: Rewriter, node: Node) -> Replacement:
-    """A recurrent node is its cell, once for each step, with the input projected all at once."""
+    """A recurrent node is its cell, once for each step, its input projected at once."""
     batch_first = node["layout"]
 
     def time_first(x: Value) -> Value:
