@@ -129,20 +129,22 @@ def open_qgemm(b: Rewriter, node: Node) -> Value:
 def open_integer_matmul(b: Rewriter, node: Node) -> Value:
     """A fused integer product is a MatMulInteger, a Cast, a Mul and an Add."""
     if name_of(node) == "DynamicQuantizeMatMul":
-        weights, weight_scale, weight_zero, bias = map(node.input, range(1, 5))
         x, scale, zero = b.emit("DynamicQuantizeLinear", [node.x], {}, 3)
+        weights, weight_scale = node.operands[1:3]
+        zeros, bias = [zero, node.input(3)], node.input(4)
     else:
         x, weights, scale, weight_scale = node.operands[:4]
-        zero, weight_zero, bias = map(node.input, range(4, 7))
+        *zeros, bias = map(node.input, range(4, 7))
     require(scale.size == 1, "the input has more than one scale")
-    sums = b.cast(b.op("MatMulInteger", x, weights, zero, weight_zero), node.y.dtype)
+    sums = b.cast(b.op("MatMulInteger", x, weights, *zeros), node.y.dtype)
     return plus(b, b.mul(sums, b.op("Mul", scale, weight_scale)), bias)
 
 
 def _unpacked(packed: Array, bits: int, rows: int) -> Array:
     """Rows of the fields in each byte, the lowest bits first."""
-    fields = packed.reshape(rows, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8)
-    return (fields & (2**bits - 1)).reshape(rows, -1)
+    fields: Array = packed.reshape(rows, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8)
+    fields &= 2**bits - 1
+    return fields.reshape(rows, -1)
 
 
 @rewrite(
