@@ -7,24 +7,26 @@ from fnmatch import fnmatchcase
 
 from opfit.analysis.work import macs
 from opfit.errors import OpfitError, suggest
+from opfit.fitting.precision import quantizer_steps
 from opfit.graph.ir import Graph, Node, nodes_between
 from opfit.rewrites import catalogue
 from opfit.rewrites.base import Rewrite
 
 
 def chosen_rewrites(
-    own: Sequence[Rewrite], skip: Collection[str], other_names: Collection[str]
+    own: Sequence[Rewrite], skip: Collection[str], approximate: bool
 ) -> list[Rewrite]:
     """The user's rewrites, which win ties, then the built-in ones, less those to skip."""
     rewrites = [*own, *catalogue()]
-    names = [*(rewrite.name for rewrite in rewrites), *other_names]
+    names = [rewrite.name for rewrite in rewrites]
     for rewrite in own:
         if names.count(rewrite.name) > 1:
             raise OpfitError(f"Two rewrites are named {rewrite.name!r}.", "Rename your function.")
     for name in skip:
-        if name not in names:
-            raise OpfitError(f"There is no rewrite {name!r} to skip.", suggest(name, names))
-    return [rewrite for rewrite in rewrites if rewrite.name not in skip]
+        if name not in names and name not in (steps := quantizer_steps()):
+            raise OpfitError(f"There is no rewrite {name!r} to skip.", suggest(name, names + steps))
+    kept = (rewrite for rewrite in rewrites if rewrite.name not in skip)
+    return [rewrite for rewrite in kept if approximate or rewrite.exactness != "approximate"]
 
 
 def pinned_nodes(graph: Graph, patterns: Collection[str], cuts: Collection[str]) -> dict[str, str]:
