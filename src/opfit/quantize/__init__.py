@@ -1,0 +1,1 @@
+"""Quantizing the accelerator stages by a target's scheme, and keeping them accurate."""

@@ -1,0 +1,173 @@
+"""From samples to the encoding of every tensor and the rounded form of every constant."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from opfit.graph.ir import FLOAT32, Array, Value
+from opfit.quantize.carried import carried_by_weight, encoding_of
+from opfit.quantize.encoding import Encoding, dtype_for, encode_constant, encode_range
+from opfit.quantize.ladder import Rung
+from opfit.quantize.layers import Layer
+from opfit.quantize.network import Feeds, Network
+from opfit.quantize.observers import Moments
+from opfit.quantize.ranges import RangeMethod, Ranges
+from opfit.quantize.rounding import mean_shift, round_compensating
+from opfit.targets.schemes import Format, Scheme
+
+COMPENSATE, CORRECT_BIAS = "compensate-rounding", "correct-bias"
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """A constant as the device holds it."""
+
+    data: Array
+    encoding: Encoding | None
+    """None for float32."""
+
+
+class Calibration:
+    """Watches float runs, then answers for any scheme. No answer depends on another layer's."""
+
+    def __init__(
+        self,
+        network: Network,
+        method: RangeMethod,
+        skip: Collection[str],
+        stretches: Mapping[str, tuple[float, float]],
+    ) -> None:
+        """`stretches` has factors for the low and the high end of some ranges, by tensor name."""
+        self.network = network
+        self.widened: set[tuple[Layer, str]] = set()
+        """The layers, with their precisions, whose weight scale had to grow for the bias to fit."""
+        self._skip = skip
+        self._ranges = Ranges(network, method, stretches)
+        self._narrowings: dict[Value, float] = {}
+        self._moments: dict[Layer, Moments] = {}
+        self._encodings: dict[Value, dict[Format, Encoding]] = defaultdict(dict)
+        self._stored: dict[Layer, dict[str, dict[Value, Stored]]] = defaultdict(dict)
+
+    def observe(self, feeds: Feeds) -> None:
+        self.network.run(feeds, self._observe)
+
+    def _observe(self, layer: Layer, inputs: list[Array]) -> list[Array]:
+        outputs = self.network.exact(layer, inputs)
+        self._ranges.add(layer, inputs, outputs)
+        if (form := layer.weighted) and form.has_patches:
+            if layer not in self._moments:
+                self._moments[layer] = Moments(form)
+            self._moments[layer].add(inputs[0])
+        return outputs
+
+    def never_varied(self, value: Value) -> bool:
+        return self._ranges.never_varied(value)
+
+    def encoding(self, value: Value, scheme: Scheme | None) -> Encoding | None:
+        """How a tensor that is computed at run time is rounded, if at all."""
+        if value not in self.network.sources:
+            return None
+        source = self.network.sources[value][1]
+        if scheme is None:
+            return self.network.carried.get(source)
+        known, form = self._encodings[source], scheme.activations
+        if form not in known:
+            narrowing = self._narrowings.get(source, 1) if form.bits == 8 else 1
+            known[form] = self.encode(source, scheme, narrowing)
+        return known[form]
+
+    def encode(self, source: Value, scheme: Scheme, narrowing: float) -> Encoding:
+        """The encoding for a range whose further end is moved in by a factor."""
+        form = scheme.activations
+        if source in self.network.carried or form.is_float:
+            return self.network.carried.get(source) or Encoding(dtype_for(form))
+        if fixed := scheme.output_ranges.get(self.network.sources[source][0].op):
+            return encode_range(form, *fixed)
+        low, high = self._ranges.choose(source, form.bits)
+        limit = max(-low, high) * narrowing
+        return encode_range(form, max(low, -limit), min(high, limit))
+
+    def narrow(self, source: Value, factor: float) -> None:
+        self._narrowings[source] = factor
+        self._encodings.pop(source, None)
+        for layer in self.network.layers:  # Their biases are in steps of their input's scale.
+            if layer.weighted and self.network.sources[layer.weighted.x][1] is source:
+                self._stored.pop(layer, None)
+
+    def stored(self, layer: Layer, rung: Rung) -> dict[Value, Stored]:
+        """The layer's constants, rounded."""
+        known, scheme = self._stored[layer], rung.scheme
+        if scheme is None:
+            return {}
+        if rung.precision not in known:
+            found = self._weights_and_bias(layer, rung.precision, scheme)
+            for value in layer.constants:
+                if value not in found:
+                    data = self.network.kernels.data(value)
+                    encoding = carried_by_weight(value, scheme.activations) or encode_constant(
+                        scheme.activations, data
+                    )
+                    found[value] = Stored(encoding.rounded(data), encoding)
+            known[rung.precision] = found
+        return known[rung.precision]
+
+    def _weights_and_bias(
+        self, layer: Layer, precision: str, scheme: Scheme
+    ) -> dict[Value, Stored]:
+        data, form = self.network.kernels.data, layer.weighted
+        if form is None:
+            return {}
+        if form.is_norm and scheme.float_norm_parameters:
+            return {value: Stored(data(value), None) for value in layer.constants}
+        weights = data(form.weight)
+        format_ = scheme.activations if form.is_gain else scheme.weights
+        x = self.encoding(form.x, scheme)
+        assert x
+        carried = carried_by_weight(form.weight, format_)
+        encoding = carried or encode_constant(format_, weights, form.weight_axis)
+        if form.bias and scheme.bias.startswith("int") and not carried:
+            # Half of the accumulator is left for the sum of products.
+            least = np.abs(data(form.bias)).ravel() / (
+                float(x.scale) * np.iinfo(scheme.bias).max / 2
+            )
+            least = least.reshape(-1, encoding.scale.size).max(axis=0)
+            if (least > encoding.scale).any():
+                encoding = encode_constant(format_, weights, form.weight_axis, least)
+                self.widened.update([(layer, precision)] * bool(weights.any()))
+
+        moments = self._moments.get(layer) if not carried else None
+        if moments and not moments.finish():
+            moments = None
+        corrects = bool(form.bias) and CORRECT_BIAS not in self._skip
+        if moments and format_.bits == 8 and COMPENSATE not in self._skip:
+            rounded = round_compensating(form, weights, encoding, moments, centred=corrects)
+        else:
+            rounded = encoding.rounded(weights)
+        found = {form.weight: Stored(rounded, encoding)}
+        if form.bias:
+            bias = data(form.bias)
+            if moments and corrects:
+                bias = bias - mean_shift(form, rounded - weights, moments).astype(FLOAT32)
+            bias_encoding = encoding_of(form.bias.producer) or _encode_bias(
+                bias, x, encoding, scheme
+            )
+            found[form.bias] = Stored(
+                bias_encoding.rounded(bias) if bias_encoding else bias, bias_encoding
+            )
+        return found
+
+
+def _encode_bias(bias: Array, x: Encoding, weights: Encoding, scheme: Scheme) -> Encoding | None:
+    if scheme.bias == "float32":
+        return None
+    if scheme.bias == "weights":
+        return encode_constant(scheme.weights, bias)
+    scale = np.asarray(x.scale * weights.scale)
+    if weights.axis is not None:
+        scale = np.resize(scale, bias.size)  # A ConvTranspose's groups share their scales.
+    axis = None if weights.axis is None else bias.ndim - 1
+    return Encoding(np.dtype(scheme.bias), scale, np.zeros(scale.shape, np.int64), axis)

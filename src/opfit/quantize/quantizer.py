@@ -1,0 +1,175 @@
+"""Quantizing the accelerator stages of a model, and measuring what was written."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast, get_args
+
+import numpy as np
+
+from opfit.errors import OpfitError, suggest
+from opfit.graph.encode import lowest_opset
+from opfit.graph.ir import Array, Graph, Value
+from opfit.graph.runtime import RunError, Session
+from opfit.graph.save import save
+from opfit.graph.source import open_model
+from opfit.partition.stages import Stage
+from opfit.progress import Progress, silent
+from opfit.quantize.accuracy import Metric, Yardstick, layer_errors, split_samples, watched_tensors
+from opfit.quantize.calibration import COMPENSATE, CORRECT_BIAS
+from opfit.quantize.carried import strip_pairs
+from opfit.quantize.detach import detach
+from opfit.quantize.emulation import Emulation
+from opfit.quantize.encoding import Encoding
+from opfit.quantize.equalization import EQUALIZE
+from opfit.quantize.findings import blame, notes
+from opfit.quantize.gains import ADD_GAINS
+from opfit.quantize.ladder import ladder_from, scheme_of
+from opfit.quantize.network import Feeds
+from opfit.quantize.preparation import Preparation
+from opfit.quantize.ranges import RangeMethod
+from opfit.quantize.stage import QuantizedStage, freeze
+from opfit.quantize.tuning import Tuned, Tuner
+from opfit.results.quantization import Quantization
+from opfit.targets.judge import Judge
+from opfit.targets.schemes import Scheme
+from opfit.verify.execution import Runner, session_of
+
+CORRECTIONS = (EQUALIZE, ADD_GAINS, COMPENSATE, CORRECT_BIAS)
+"""What `skip` can turn off."""
+_LEAST_SAMPLES = 4
+_PER_AXIS_OPSET = 13
+
+
+@dataclass(frozen=True)
+class Quantized:
+    report: Quantization
+    files: dict[int, Path]
+    stages: dict[int, QuantizedStage]
+    """Both by the stage's place in the plan."""
+
+
+def check_request(judge: Judge, samples: Sequence[Feeds] | None, ranges: str = "mse") -> Scheme:
+    """The scheme to quantize by. Raises if the precision, the samples or the method won't do."""
+    scheme, count = scheme_of(judge), len(samples or ())
+    if scheme is None:
+        lower = [name for name, precision in judge.target.precisions.items() if precision.scheme]
+        instead = f", or add --precision {lower[0]}" if lower else ""
+        cause = f"There is nothing to quantize in {judge.precision}."
+        raise OpfitError(cause, f"Leave out --calibration{instead}.")
+    if ranges not in (methods := get_args(RangeMethod)):
+        raise OpfitError(f"There is no range method {ranges!r}.", suggest(ranges, methods))
+    if scheme.needs_calibration and count < _LEAST_SAMPLES:
+        raise OpfitError(
+            f"Too few calibration samples: {count}. It takes at least {_LEAST_SAMPLES}, since a "
+            "quarter of them are held out to measure on.",
+            "Give --calibration 64 or more samples like those that the model will see.",
+        )
+    return scheme
+
+
+def quantize(
+    stages: Sequence[Stage],
+    files: Sequence[Path],
+    judge: Judge,
+    samples: Sequence[Feeds] | None,
+    *,
+    min_sqnr: float = 20.0,
+    metric: Metric | None = None,
+    ranges: str = "mse",
+    skip: Collection[str] = (),
+    progress: Progress = silent,
+) -> Quantized:
+    """Write a quantized twin beside each accelerator stage's file.
+
+    A float precision needs no samples, and uses those that it gets only to measure.
+    """
+    scheme, ladder = check_request(judge, samples, ranges), ladder_from(judge)
+    fitting, held_out = split_samples(samples or (), scheme)
+    whole = stages[0].whole
+    try:
+        parts, carried = _open(stages, files, scheme, runs=bool(held_out))
+        method = cast(RangeMethod, ranges)
+        preparation = Preparation(parts, ladder[0], carried, fitting, method, skip, progress)
+        watched = watched_tensors(whole, stages) if held_out else {}
+        yardstick = Yardstick(preparation.network(parts), watched, held_out)
+        tuned = Tuner(preparation, ladder, yardstick, min_sqnr).tune()
+
+        progress("Writing the quantized stages", 0, 0)
+        frozen = {index: freeze(tuned.emulation, index) for index in tuned.emulation.network.graphs}
+        written = {index: files[index].with_suffix(".q.onnx") for index in frozen}
+        for index, stage in frozen.items():
+            save_quantized(stage.with_rounding(), written[index], judge)
+
+        progress("Measuring", 0, 0)
+        quantized_files = [written.get(index, file) for index, file in enumerate(files)]
+        results = _run(whole, quantized_files, held_out)
+        score = None
+        if metric and held_out:
+            score = float(np.mean([*map(metric, _run(whole, files, held_out), results)]))
+        report = _report(tuned, yardstick, results, min_sqnr, score, len(fitting))
+    except RunError as error:
+        raise OpfitError(
+            f"The model cannot be run on the samples: {error}",
+            "Check the samples' values, or leave out --calibration and quantize with the vendor's "
+            "own tool.",
+        ) from None
+    return Quantized(report, written, frozen)
+
+
+def save_quantized(graph: Graph, path: Path, judge: Judge) -> None:
+    """At the target's opset, unless that lacks scales by channel (13) or 16-bit codes (21)."""
+    has_axis = any(node.op == "DequantizeLinear" and node.attrs for node in graph.nodes)
+    least = max(judge.target.opset, _PER_AXIS_OPSET if has_axis else 0)
+    save(graph, path, lowest_opset(graph, least), judge.target.ir_version)
+
+
+def _open(
+    stages: Sequence[Stage], files: Sequence[Path], scheme: Scheme, runs: bool
+) -> tuple[dict[int, Graph | Session], dict[Value, Encoding]]:
+    parts: dict[int, Graph | Session] = {}
+    carried: dict[Value, Encoding] = {}
+    for index, (stage, file) in enumerate(zip(stages, files)):
+        if stage.device == "accelerator":
+            parts[index], encodings = strip_pairs(detach(stage.graph), scheme.activations)
+            carried |= encodings
+        elif runs:
+            parts[index] = session_of(open_model(file))
+    return parts, carried
+
+
+def _run(whole: Graph, files: Sequence[Path], samples: Sequence[Feeds]) -> list[dict[str, Array]]:
+    return Runner(whole).run(files, samples, whole.outputs) if samples else []
+
+
+def _report(
+    tuned: Tuned,
+    yardstick: Yardstick,
+    results: Sequence[Mapping[str, Array]],
+    floor: float,
+    metric: float | None,
+    calibrated_on: int,
+) -> Quantization:
+    emulation: Emulation = tuned.emulation
+    outputs = yardstick.outputs(yardstick.completed(results, emulation), floor)
+    passed = all(output.passed for output in outputs)
+    errors = layer_errors(emulation, yardstick.samples)
+    weights, activations = emulation.narrow_shares()
+    unmeasured = ["Accuracy was not measured: there were no samples."] * (not yardstick.samples)
+    return Quantization(
+        passed=passed,
+        precision=emulation.ladder[0].precision,
+        min_sqnr=floor,
+        calibration_samples=calibrated_on,
+        held_out_samples=len(yardstick.samples),
+        outputs=tuple(outputs),
+        metric=metric,
+        layers=tuple(errors.values()),
+        raised=tuple(error for layer, error in errors.items() if emulation.level(layer)),
+        blamed=() if passed else tuple(blame(tuned)),
+        weights_8bit_share=weights,
+        activations_8bit_share=activations,
+        notes=(*unmeasured, *notes(emulation, errors)),
+    )

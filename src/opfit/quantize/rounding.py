@@ -1,0 +1,72 @@
+"""Rounding weights so that the layer's output changes least, rather than each weight."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from opfit.graph.ir import FLOAT32, Array
+from opfit.quantize.encoding import Encoding
+from opfit.quantize.observers import Moments
+from opfit.quantize.weighted import Weighted
+
+_CHUNK = 32
+
+
+def round_compensating(
+    layer: Weighted, weights: Array, encoding: Encoding, moments: Moments, centred: bool
+) -> Array:
+    """Round column after column, and move each error onto the columns that correlate with it.
+
+    This is GPTQ, in the form that needs a Cholesky factor and no inverse. With `centred` the mean
+    of the error is left to the bias.
+    """
+    scale = encoding.spread(encoding.scale, weights.ndim)
+    steps = layer.matrix(weights / scale)
+    groups, outputs = steps.shape[:2]
+    blocks = moments.blocked(steps.reshape(groups, outputs, -1))
+    covariance = _covariance(moments, centred)
+    # The columns with the most signal are rounded first, which here means last in order.
+    order = np.einsum("gii->gi", covariance).argsort()
+    group = np.arange(len(order))[:, None]
+    factor = np.linalg.cholesky(covariance[group[..., None], order[..., None], order[:, None]])
+    feedback = (factor / np.einsum("gii->gi", factor)[:, None]).swapaxes(1, 2)
+    columns = blocks.swapaxes(1, 2)[group, order]
+    # Staying within the codes of plain rounding lets a vendor's tool find the same scale again.
+    low, high = np.rint(steps.min()), np.rint(steps.max())
+    rounded = np.empty_like(columns)
+    rounded[group, order] = _sweep(columns, np.ascontiguousarray(feedback, FLOAT32), low, high)
+    matrix = moments.unblocked(rounded.swapaxes(1, 2), steps[0, 0].size).reshape(steps.shape)
+    return encoding.rounded(layer.from_matrix(matrix) * scale)
+
+
+def mean_shift(layer: Weighted, weight_error: Array, moments: Moments) -> Array:
+    """What an error in the weights adds to each output channel, on average."""
+    matrix = layer.matrix(weight_error)
+    flat = matrix.reshape(*matrix.shape[:2], -1)
+    mean = moments.unblocked(moments.mean[:, None], flat.shape[2])
+    shift: Array = (flat * mean).sum(axis=2).ravel()
+    return shift
+
+
+def _covariance(moments: Moments, centred: bool) -> Array:
+    """Pulled towards its diagonal, the more so the fewer rows it was measured on."""
+    covariance, mean = moments.second, moments.mean
+    squares = np.einsum("gii->gi", covariance).copy()
+    if centred:
+        covariance -= mean[:, :, None] * mean[:, None]
+    diagonal = np.einsum("gii->gi", covariance)
+    shrinkage = 0.01 + 0.2 * mean.shape[1] / moments.rows
+    diagonal += shrinkage * np.abs(diagonal) + 1e-3 * squares.mean(axis=1, keepdims=True) + 1e-30
+    return covariance
+
+
+def _sweep(columns: Array, feedback: Array, low: float, high: float) -> Array:
+    rounded, errors = np.empty_like(columns), np.zeros_like(columns)
+    for end in range(columns.shape[1], 0, -_CHUNK):
+        start = max(end - _CHUNK, 0)
+        wanted = columns[:, start:end] + feedback[:, start:end, end:] @ errors[:, end:]
+        for k in reversed(range(start, end)):
+            nudge = feedback[:, k : k + 1, k + 1 : end] @ errors[:, k + 1 : end]
+            rounded[:, k] = np.rint(wanted[:, k - start] + nudge[:, 0]).clip(low, high)
+            errors[:, k] = columns[:, k] - rounded[:, k]
+    return rounded

@@ -1,0 +1,126 @@
+"""How much each rounding, alone, costs at the model's outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from opfit.graph.ir import Array, Value
+from opfit.progress import Progress
+from opfit.quantize.emulation import Emulation, rounded
+from opfit.quantize.layers import Layer
+from opfit.quantize.network import Feeds
+
+Tensors: TypeAlias = Mapping[Value, Array]
+_MAX_SAMPLES = 8
+_WORK_BUDGET = 2e11  # Multiply-adds: some seconds on a laptop.
+_NARROWINGS = 2 ** -(np.arange(9) / 2)
+_HOPELESS, _CAUTION = 3.0, 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Rounding:
+    """Of a layer's constants, or of a tensor on its way to a layer or out of the stage."""
+
+    layer: Layer
+    tensor: Value | None = None
+    """None for the constants."""
+    source: Layer | None = None
+    """The layer that rounds the tensor first. None if the tensor is `layer`'s own output."""
+
+    @property
+    def layers(self) -> list[Layer]:
+        """Those that must all be raised to make it finer."""
+        return [layer for layer in (self.source, self.layer) if layer and layer.nodes]
+
+
+def find_roundings(emulation: Emulation) -> Iterator[Rounding]:
+    network = emulation.network
+    for layer in network.layers:
+        if layer.nodes and not layer.keeps_scale:
+            if layer.constants:
+                yield Rounding(layer)
+            for value in layer.inputs:
+                if value in network.sources:
+                    yield Rounding(layer, value, network.sources[value][0])
+    for graph in network.graphs.values():
+        for value in graph.outputs.values():
+            if value in network.sources:
+                yield Rounding(network.sources[value][0], value)
+
+
+class Sensitivity:
+    """For each rounding, the noise between an exact run and one with that rounding alone."""
+
+    def __init__(
+        self,
+        emulation: Emulation,
+        samples: Sequence[Feeds],
+        noise: Callable[[Tensors, Tensors], float],
+        progress: Progress,
+    ) -> None:
+        self.emulation, self._network = emulation, emulation.network
+        self._samples, self._noise, self._progress = samples, noise, progress
+        self.noises = dict.fromkeys(find_roundings(emulation), 0.0)
+        for exact, weight in self._exact_runs("Ranking layers", len(self.noises)):
+            for rounding in self.noises:
+                self.noises[rounding] += weight * self._cost(exact, self._disturb(rounding, exact))
+
+    def narrow_ranges(self, tensors: Sequence[Value]) -> None:
+        """Narrow each tensor's range for as long as the outputs gain by it.
+
+        A tensor's own error is no guide where its largest values do not matter, as with the
+        outliers that a normalization follows.
+        """
+        calibration, scheme = self.emulation.calibration, self.emulation.ladder[0].scheme
+        assert scheme
+        noises = {tensor: np.zeros(len(_NARROWINGS)) for tensor in tensors}
+        for exact, weight in self._exact_runs("Narrowing ranges", 3 * len(tensors)):
+            for tensor, totals in noises.items():
+                for index, factor in enumerate(_NARROWINGS):
+                    if index and totals[index - 1] > _HOPELESS * totals[:index].min():
+                        totals[index:] = np.inf
+                        break
+                    encoding = calibration.encode(tensor, scheme, factor)
+                    totals[index] += weight * self._cost(
+                        exact, {tensor: encoding.rounded(exact[tensor])}
+                    )
+        gains = {}
+        for tensor, totals in noises.items():
+            # Each step must pay well, since it also leaves less room for inputs unlike these.
+            best = int(np.argmin(totals * _NARROWINGS**-_CAUTION))
+            if best:
+                calibration.narrow(tensor, float(_NARROWINGS[best]))
+                gains[tensor] = totals[best] / totals[0]
+        for rounding in self.noises:
+            if rounding.tensor:
+                self.noises[rounding] *= gains.get(self._network.sources[rounding.tensor][1], 1)
+
+    def _exact_runs(self, task: str, trials: int) -> Iterator[tuple[Tensors, float]]:
+        """All the tensors of as many samples as the budget allows, each with its share."""
+        network = self._network
+        work = trials * sum(layer.macs for layer in network.layers) / 2
+        count = min(len(self._samples), _MAX_SAMPLES, max(1, int(_WORK_BUDGET / (work + 1))))
+        everything = {value for step in network.steps for value in (*step.inputs, *step.outputs)}
+        for done, index in enumerate(np.linspace(0, len(self._samples) - 1, count).tolist()):
+            self._progress(task, done, count)
+            yield network.run(self._samples[int(index)], network.exact, everything), 1 / count
+
+    def _cost(self, exact: Tensors, changes: Tensors) -> float:
+        return self._noise(exact, self._network.rerun(exact, changes))
+
+    def _disturb(self, rounding: Rounding, exact: Tensors) -> Tensors:
+        emulation, layer, tensor = self.emulation, rounding.layer, rounding.tensor
+        inputs, constants = {value: exact[value] for value in layer.inputs}, {}
+        if tensor is None:
+            constants = {value: stored.data for value, stored in emulation.stored(layer).items()}
+        else:
+            coarsest = min(rounding.layers or [layer], key=emulation.level)
+            changed = {tensor: rounded(exact[tensor], emulation.encoding(coarsest, tensor))}
+            if rounding.source is None:
+                return changed
+            inputs.update(changed)
+        return dict(zip(layer.outputs, self._network.exact(layer, [*inputs.values()], constants)))

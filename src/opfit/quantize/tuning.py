@@ -1,0 +1,139 @@
+"""The remedies, from the cheapest on, for as long as the outputs need them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from opfit.graph.ir import Value
+from opfit.quantize.accuracy import Yardstick
+from opfit.quantize.emulation import Emulation, Levels
+from opfit.quantize.gains import ADD_GAINS, Gain, gate_gains
+from opfit.quantize.ladder import Rung
+from opfit.quantize.preparation import Preparation
+from opfit.quantize.regions import is_excited
+from opfit.quantize.search import Search
+from opfit.quantize.sensitivity import Rounding, Sensitivity
+
+_GOOD_DB = 26.0
+"""Below this, the remedies that cost the device little are tried whatever the floor."""
+_MARGIN_DB = 2.0
+"""Once layers are raised, it is to this much above the floor: other inputs will fare worse."""
+_WIDE_WEIGHTS_SHARE = 0.1
+"""If more of the work than this would lose its narrow weights, gains are tried first."""
+_GAIN_WORTHY = 0.01
+"""The share of the permitted noise from which a rounding is worth a gain."""
+_TENSORS_NARROWED = 16
+
+
+@dataclass(frozen=True)
+class Tuned:
+    emulation: Emulation
+    noises: Mapping[Rounding, float]
+    """If the floor is out of reach: what each rounding still costs."""
+
+
+@dataclass(frozen=True)
+class Tuner:
+    preparation: Preparation
+    ladder: Sequence[Rung]
+    yardstick: Yardstick
+    floor: float
+
+    def tune(self) -> Tuned:
+        emulation = self._calibrated([])
+        reached = self.yardstick.worst(emulation)
+        if reached >= max(self.floor, _GOOD_DB):
+            return Tuned(emulation, {})
+        may_add_gains = self.preparation.equalizes and ADD_GAINS not in self.preparation.skip
+        graphs = emulation.network.graphs.values() if may_add_gains else ()
+        if gains := [gain for graph in graphs for gain in gate_gains(graph)]:
+            gated = self._calibrated(gains)
+            if (gated_reach := self.yardstick.worst(gated)) > reached + 1:
+                emulation, reached = gated, gated_reach
+            else:
+                gains = []
+            del gated
+        if reached >= max(self.floor, _GOOD_DB):
+            return Tuned(emulation, {})
+
+        sensitivity = self._sensitivity(emulation)
+        expected = self._expected(sensitivity) if reached < self.floor else emulation
+        if may_add_gains and expected.narrow_shares()[0] < 1 - _WIDE_WEIGHTS_SHARE:
+            emulation = self._calibrated([*gains, *self._border_gains(sensitivity)])
+            sensitivity = self._sensitivity(emulation)
+            expected = self._expected(sensitivity)
+        if self.preparation.method == "mse" and self.preparation.scheme.activations.bits == 8:
+            sensitivity.narrow_ranges(_noisiest(sensitivity.noises, expected))
+        if self.yardstick.worst(emulation) >= self.floor:
+            return Tuned(emulation, {})
+        return self._raise_layers(sensitivity)
+
+    def _calibrated(self, gains: list[Gain]) -> Emulation:
+        return Emulation(self.preparation.calibrate(gains), self.ladder, {})
+
+    def _sensitivity(self, emulation: Emulation) -> Sensitivity:
+        noise = partial(self.yardstick.noise, emulation.network)
+        samples = self.preparation.samples or self.yardstick.samples
+        return Sensitivity(emulation, samples, noise, self.preparation.progress)
+
+    @property
+    def _permitted_noise(self) -> float:
+        return float(10 ** (-(self.floor + _MARGIN_DB) / 10))
+
+    def _expected(self, sensitivity: Sensitivity) -> Emulation:
+        """The layers that would be raised if noises simply added up."""
+        search = Search(sensitivity.emulation, sensitivity.noises)
+        levels = search.run(lambda levels: search.noise_left(levels) <= self._permitted_noise)
+        return sensitivity.emulation.with_levels(levels)
+
+    def _border_gains(self, sensitivity: Sensitivity) -> Iterator[Gain]:
+        """Gains around the products that are noisy where equalization could not reach."""
+        network = sensitivity.emulation.network
+        noise: dict[Value, float] = defaultdict(float)
+        for rounding, amount in sensitivity.noises.items():
+            layer, tensor = rounding.layer, rounding.tensor
+            if tensor:
+                noise[network.sources[tensor][1]] += amount
+            elif not self.preparation.scheme.weights.per_channel:
+                noise[layer.outputs[0]] += amount
+        regions = (r for graph in network.graphs.values() for r in self.preparation.regions(graph))
+        reached = {value for region in regions for value in region.axes if not is_excited(value)}
+        worthy = _GAIN_WORTHY * self._permitted_noise
+        for layer in network.layers:
+            if (form := layer.weighted) and not form.is_gain:
+                x, y = form.x, layer.outputs[0]
+                if x not in reached and noise[network.sources[x][1]] > worthy:
+                    yield Gain("before", x.name, form.channel_axis)
+                if y not in reached and noise[y] > worthy:
+                    yield Gain("after", y.name, form.channel_axis)
+
+    def _raise_layers(self, sensitivity: Sensitivity) -> Tuned:
+        """Each round takes the roundings that remain one precision further."""
+        trials = 0
+
+        def suffices(levels: Levels) -> bool:
+            nonlocal trials
+            self.preparation.progress("Raising layers", trials := trials + 1, 0)
+            trial = sensitivity.emulation.with_levels(levels)
+            return self.yardstick.worst(trial) >= self.floor + _MARGIN_DB
+
+        while True:
+            start = sensitivity.emulation
+            emulation = start.with_levels(Search(start, sensitivity.noises).run(suffices))
+            if self.yardstick.worst(emulation) >= self.floor:
+                return Tuned(emulation, {})
+            if emulation.raised == start.raised:
+                return Tuned(emulation, sensitivity.noises)
+            sensitivity = self._sensitivity(emulation)
+
+
+def _noisiest(noises: Mapping[Rounding, float], expected: Emulation) -> list[Value]:
+    """Of the tensors that will stay at the lowest precision."""
+    totals: dict[Value, float] = defaultdict(float)
+    for rounding, noise in noises.items():
+        if rounding.tensor and min(map(expected.level, rounding.layers), default=0) == 0:
+            totals[expected.network.sources[rounding.tensor][1]] += noise
+    return sorted(totals, key=totals.__getitem__, reverse=True)[:_TENSORS_NARROWED]
