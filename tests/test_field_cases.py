@@ -1,0 +1,411 @@
+"""Failures reported with vendors' toolchains, each reduced to the construct at fault."""
+
+import itertools
+
+import numpy as np
+import onnx
+import pytest
+from graphs import example, worst_decibels
+
+import opfit
+from opfit.graph.runtime import Session
+
+
+class Fitted:
+    """A model put through `fit`, whose folder is known to compute what the model does."""
+
+    def __init__(self, model, feeds, target, folder, **options):
+        self.result = opfit.fit(model, target, folder, **options)
+        assert (self.result.failure, self.result.blamed) == (None, ())
+        self.folder = folder
+        self.devices = [stage.device for stage in self.result.after.placement.stages]
+        self.stages = [onnx.load(path) for path in sorted((folder / "stages").glob("*.onnx"))]
+        self.rewrites = {rewrite.name: rewrite for rewrite in self.result.rewrites}
+        if feeds:
+            self.outputs = dict(opfit.run(folder, feeds, quantized=False))
+            expected = Session(model.SerializeToString()).run(feeds)
+            floor = 30 if options.get("approximate") else 90
+            assert worst_decibels(expected, self.outputs) > floor
+
+    def nodes(self, device="accelerator"):
+        stages = (stage for stage, at in zip(self.stages, self.devices) if at == device)
+        return [node for stage in stages for node in stage.graph.node]
+
+    def ops(self, device="accelerator"):
+        return [node.op_type for node in self.nodes(device)]
+
+    def constants(self):
+        tensors = (tensor for stage in self.stages for tensor in stage.graph.initializer)
+        return {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in tensors}
+
+    def shapes(self):
+        """Of every tensor that an accelerator stage takes or computes."""
+        graphs = (s.graph for s, at in zip(self.stages, self.devices) if at == "accelerator")
+        entries = (entry for g in graphs for entry in (*g.input, *g.value_info, *g.output))
+        return {e.name: [dim.dim_value for dim in e.type.tensor_type.shape.dim] for e in entries}
+
+
+@pytest.fixture
+def fit(tmp_path):
+    folders = (tmp_path / str(number) for number in itertools.count())
+
+    def fit(case, target, **options):
+        return Fitted(*case, target, next(folders), **options)
+
+    return fit
+
+
+def attributes(node):
+    return {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
+
+
+def refused(result):
+    return {f.op for f in result.findings if f.verdict in ("unsupported", "wrong")}
+
+
+def yolo_head():
+    weights, nodes = "#w[14,8,1,1] #two=2.0 #half=0.5 int64 #flat=[1,-1,7] int64 #cut=[2,2,3]", ""
+    for i, size in enumerate((8, 4, 2)):
+        weights += f" x{i}[1,8,{size},{size}] #grid{i}[1,1,{size},{size},2] #anchor{i}[1,2,1,1,2]"
+        weights += f" int64 #shape{i}=[1,2,7,{size},{size}]"
+        nodes += f"""
+            head{i} = Conv(x{i}, w) r{i} = Reshape(head{i}, shape{i})
+            t{i} = Transpose<perm=[0,1,3,4,2]>(r{i}) s{i} = Sigmoid(t{i})
+            xy{i}, wh{i}, score{i} = Split<axis=4>(s{i}, cut)
+            a{i} = Mul(xy{i}, two) b{i} = Add(a{i}, grid{i})
+            c{i} = Pow(wh{i}, two) d{i} = Mul(c{i}, anchor{i})
+            box{i} = Concat<axis=4>(b{i}, d{i}, score{i}) y{i} = Reshape(box{i}, flat)"""
+    return example(f"{weights} | {nodes} y = Concat<axis=1>(y0, y1, y2)", opset=13)
+
+
+@pytest.mark.parametrize("target", ["snpe", "snpe-htp", "sima", "synap"])
+def test_a_yolo_head_of_rank_five_fits(fit, target):
+    fitted = fit(yolo_head(), target)
+    assert fitted.result.fits
+    assert fitted.ops().count("Conv") >= 3
+
+
+def test_a_yolo_head_is_cut_after_its_convolutions_with_a_tail_that_runs(fit):
+    heads = ["head0", "head1", "head2"]
+    fitted = fit(yolo_head(), "snpe", cut=heads)
+    assert fitted.devices == ["accelerator", "host"]
+    assert fitted.ops() == ["Conv"] * 3
+    assert sorted(entry.name for entry in fitted.stages[1].graph.input) == heads
+
+
+KERAS_GELU = """x[1,6,16] #w[16,16] #half=0.5 #one=1.0 #root=0.7071067690849304 |
+    h = MatMul(x, w) a = Mul(half, h) b = Mul(h, root) e = Erf(b) c = Add(one, e) y = Mul(a, c)"""
+
+
+def test_a_gelu_around_erf_is_respelled_exactly(fit):
+    fitted = fit(example(KERAS_GELU, opset=13), "snpe", approximate=True)
+    assert fitted.devices == ["accelerator"]
+    assert "Tanh" not in fitted.ops()
+    assert fitted.result.approximation is None
+    assert fitted.result.verification.sqnr > 110
+
+
+def test_without_erf_no_approximation_is_made_unasked(fit):
+    case, denied = example(KERAS_GELU, opset=13), ["Erf", "Gelu"]
+    exact = fit(case, "snpe", deny=denied)
+    assert exact.devices == ["accelerator"]
+    assert exact.result.verification.sqnr > 110
+    assert "approximate" not in {rewrite.exactness for rewrite in exact.result.rewrites}
+
+
+def test_a_version_gap_is_one_note_and_general_gemms_become_dense_layers(fit):
+    case = example(
+        "x[2,8] #w[8,8] #c[8] | a = Gemm<alpha=0.5>(x, w, c) b = Relu(a) "
+        "d = Gemm<alpha=0.5>(b, w, c) y = Relu(d)",
+        opset=14,
+    )
+    checked = opfit.check(case[0], "snpe")
+    assert "Relu" not in {finding.op for finding in checked.findings}
+    assert len([note for note in checked.notes if "Relu" in note and "14" in note]) == 1
+    assert checked.causes
+    assert all((cause.ops, len(cause.findings)) == (("Gemm",), 2) for cause in checked.causes)
+    fitted = fit(case, "snpe")
+    assert fitted.ops() == ["Gemm", "Relu"] * 2
+    assert [attributes(node).get("transB") for node in fitted.nodes()[::2]] == [1, 1]
+
+
+def test_a_denied_hard_sigmoid_keeps_its_own_alpha_and_beta(fit):
+    case = example("x[1,4,4,4] | y = HardSigmoid<alpha=0.25, beta=0.375>(x)", opset=13)
+    assert opfit.check(case[0], "snpe").obstacles == 0
+    fitted = fit(case, "snpe", deny=["HardSigmoid"])
+    assert fitted.ops() == ["Mul", "Add", "Clip"]
+    assert {0.25, 0.375} <= {value.item() for value in fitted.constants().values()}
+
+
+def test_dynamic_quantization_is_named_with_the_way_out():
+    model, _ = example(
+        "x[2,8] int8 #w[8,4] | q, s, z = DynamicQuantizeLinear(x) i = MatMulInteger(q, w, z) "
+        "f = Cast<to=1>(i) y = Mul(f, s)"
+    )
+    checked = opfit.check(model, "snpe-htp")
+    assert ("q", "unsupported") in {(f.node, f.verdict) for f in checked.findings}
+    assert any("dynamically quantized" in note and "statically" in note for note in checked.notes)
+
+
+def test_a_known_defect_of_a_release_is_shown_and_the_table_is_followed(fit):
+    case = example(
+        "x[1,3,8,8] int8 #w[4,3,3,3] #s=0.0625 int8 #z=0 | q = QuantizeLinear(x, s, z) "
+        "d = DequantizeLinear(q, s, z) k = DequantizeLinear(w, s, z) "
+        "y = Conv<kernel_shape=[3,3]>(d, k)",
+        opset=17,
+    )
+    checked = opfit.check(case[0], "spacemit")
+    assert checked.obstacles == 0
+    assert any("2.0.4" in text for text in (*checked.notes, *(f.reason for f in checked.findings)))
+    (conv,) = (node for node in fit(case, "spacemit").nodes() if node.op_type == "Conv")
+    assert attributes(conv)["kernel_shape"] == [3, 3]
+
+
+@pytest.mark.parametrize(
+    ("call", "opset"), [("ReduceMax<axes=[1]>(c)", 17), ("ReduceMax(c, axes)", 18)]
+)
+def test_both_forms_of_axes_end_as_an_attribute(fit, call, opset):
+    text = f"x[1,4,6,6] #w[8,4,1,1] int64 #axes=[1] | c = Conv(x, w) y = {call}"
+    fitted = fit(example(text, opset=opset), "spacemit")
+    assert fitted.devices == ["accelerator"]
+    (node,) = (node for node in fitted.nodes() if node.op_type == "ReduceMax")
+    assert (len(node.input), attributes(node)["axes"]) == (1, [1])
+
+
+def test_nodes_are_pinned_to_the_host_and_listed(fit):
+    case = example(
+        "x[1,4,6,6] #w[8,4,1,1] int64 #zero=[0] int64 #one=[1] int64 #four=[4] #grid[4,6,6] | "
+        "c = Conv(x, w) head_slice = Slice(c, zero, four, one) head_sub = Sub(grid, head_slice) "
+        "head_add = Add(head_sub, x)",
+        opset=17,
+    )
+    fitted = fit(case, "spacemit", host=["head_*"])
+    assert fitted.ops("host") == ["Slice", "Sub", "Add"]
+    assert [group.nodes for group in fitted.result.host_nodes] == [
+        ("head_slice", "head_sub", "head_add")
+    ]
+
+
+def test_a_custom_operator_hides_nothing_and_is_split_around(fit):
+    model, _ = example(
+        "x[1,4,6,6] #w[4,4,3,3] | a = Conv<pads=[1,1,1,1]>(x, w) b = mmdeploy.bev_pool_v2(a) "
+        "c = Conv<pads=[1,1,1,1]>(b, w) y = Selu(c)",
+        opset=11,
+    )
+    model.opset_import.add(domain="mmdeploy", version=1)
+    model.graph.value_info.append(onnx.helper.make_tensor_value_info("b", 1, [1, 4, 6, 6]))
+    assert refused(opfit.check(model, "sima")) == {"mmdeploy::bev_pool_v2", "Selu"}
+    fitted = fit((model, None), "sima")
+    assert fitted.devices == ["accelerator", "host", "accelerator"]
+    assert fitted.ops("host") == ["bev_pool_v2"]
+
+
+SOFTPLUS_HEAD = "x[1,20,20,8] #w[8,16] #v[16,4] | a = MatMul(x, w) b = Softplus(a) y = MatMul(b, v)"
+
+
+def test_verdicts_are_for_one_precision(fit):
+    case = example(SOFTPLUS_HEAD, opset=11)
+    assert opfit.check(case[0], "sima", precision="int8").findings == ()
+    (finding,) = opfit.check(case[0], "sima", precision="bf16").findings
+    assert (finding.op, finding.rules[0].seen) == ("Softplus", "bf16")
+    assert fit(case, "sima", precision="bf16").devices == ["accelerator"]
+
+
+def test_a_linear_head_on_a_channels_last_map_needs_no_edit_by_hand(fit):
+    fitted = fit(example(SOFTPLUS_HEAD, opset=11), "sima")
+    assert fitted.devices == ["accelerator"]
+    assert fitted.result.work_growth == 0
+
+
+def test_no_tensor_stays_in_an_attribute(fit):
+    case = example(
+        "x[1,2,4,4] | k = Constant<value=float[1] {2.0}>() s = Shape(x) "
+        "f = ConstantOfShape<value=float[1] {3.0}>(s) a = Mul(x, k) y = Add(a, f)",
+        opset=11,
+    )
+    fitted = fit(case, "rml-directml")
+    assert fitted.devices == ["accelerator"]
+    assert all(a.type != a.TENSOR for node in fitted.nodes() for a in node.attribute)
+
+
+def test_every_blocker_is_listed_in_one_run():
+    model, _ = example(
+        "boxes[1,6,4] scores[1,1,6] int64 #most=[3] #zero=0.0 | "
+        "kept = NonMaxSuppression(boxes, scores, most) y = Gather<axis=1>(boxes, kept) "
+        "above = Greater(scores, zero) z = NonZero(above)",
+        opset=11,
+    )
+    assert refused(opfit.check(model, "rml-miopen")) == {
+        "NonMaxSuppression",
+        "Gather",
+        "Greater",
+        "NonZero",
+    }
+
+
+@pytest.mark.parametrize("target", ["rml-directml", "rml-miopen", "rml-mps"])
+def test_shape_arithmetic_is_folded(fit, target):
+    case = example(
+        "x[1,2,4,4] #w[2,2,1,1] int64 #first=[0] int64 #rest=[-1] | c = Conv(x, w) s = Shape(c) "
+        "n = Gather(s, first) to = Concat<axis=0>(n, rest) y = Reshape(c, to)",
+        opset=11,
+    )
+    fitted = fit(case, target)
+    assert {*fitted.ops(), *fitted.ops("host")} <= {"Conv", "Reshape", "Flatten"}
+
+
+def test_constant_indices_become_slices(fit):
+    case = example("x[1,6,4,4] int64 #i=[1,2,3] | y = Gather<axis=1>(x, i)", opset=11)
+    assert fit(case, "rml-directml", deny=["Gather"]).ops() == ["Slice"]
+
+
+def test_batch_normalization_has_a_verdict_for_each_backend_and_is_folded(fit):
+    case = example(
+        "x[1,4,6,6] #w[4,4,3,3] #g[4] #c[4] +#v[4] | a = Conv(x, w) "
+        "b = BatchNormalization(a, g, c, c, v) r = Relu(b) y = BatchNormalization(r, g, c, c, v)",
+        opset=11,
+    )
+    assert refused(opfit.check(case[0], "rml-directml")) == set()
+    assert refused(opfit.check(case[0], "rml-miopen")) == {"BatchNormalization"}
+    fitted = fit(case, "rml-miopen")
+    assert fitted.devices == ["accelerator"]
+    assert fitted.ops() == ["Conv", "Relu", "Mul", "Add"]
+
+
+def test_a_depthwise_convolution_is_reported_beside_batch_normalization():
+    model, _ = example(
+        "x[1,4,6,6] #w[4,1,3,3] #c[4] +#v[4] | a = Conv<group=4>(x, w) "
+        "y = BatchNormalization(a, c, c, c, v)",
+        opset=11,
+    )
+    assert refused(opfit.check(model, "rml-miopen")) == {"Conv", "BatchNormalization"}
+
+
+def test_a_symbolic_size_is_named_and_can_be_pinned(fit, tmp_path):
+    case = example("x[1,80,30] #w[16,80,3] | y = Conv<pads=[1,1]>(x, w)", opset=14)
+    case[0].graph.input[0].type.tensor_type.shape.dim[2].dim_param = "frames"
+    assert opfit.check(case[0], "synap").open_inputs == {"x": (1, 80, "frames")}
+    with pytest.raises(opfit.OpfitError) as raised:
+        opfit.fit(case[0], "synap", tmp_path / "open")
+    assert "frames" in raised.value.cause
+    assert "--dim" in raised.value.next_step
+    assert fit(case, "synap", dims={"frames": 30}).result.fits
+    lifted = fit(case, "rml-directml", dims={"frames": 30})
+    assert [16, 80, 3] not in [list(data.shape) for data in lifted.constants().values()]
+    assert "Conv" in lifted.ops()
+
+
+def test_depthwise_and_grouped_convolutions_are_told_apart(fit):
+    depthwise = example("x[1,960,4,4] #w[960,1,3,3] | y = Conv<group=960>(x, w)", opset=13)
+    grouped = example("x[1,8,4,4] #w[8,4,3,3] | y = Conv<group=2>(x, w)", opset=13)
+    assert [attributes(node)["group"] for node in fit(depthwise, "synap").nodes()] == [960]
+    assert refused(opfit.check(depthwise[0], "rml-directml")) == set()
+    assert refused(opfit.check(depthwise[0], "rml-miopen")) == {"Conv"}
+    assert fit(grouped, "rml-miopen").result.fits
+
+
+def test_einsum_becomes_a_transpose_and_a_matmul(fit):
+    text = 'q[1,2,5,4] k[1,2,6,4] | y = Einsum<equation="bhid,bhjd->bhij">(q, k)'
+    fitted = fit(example(text, opset=13), "snpe", deny=["Einsum"])
+    assert fitted.devices == ["accelerator"]
+    assert [op for op in fitted.ops() if op != "Transpose"] == ["MatMul"]
+
+
+@pytest.fixture
+def short_transposes(tmp_path):
+    path = tmp_path / "short.toml"
+    path.write_text(
+        'name = "short"\nextends = "snpe"\n'
+        '[ops.Transpose]\nrequire = [{ property = "sizes", at_most = 1024 }]\n'
+    )
+    return path
+
+
+def test_a_size_is_shown_against_its_limit(short_transposes):
+    model, _ = example("x[1,1,1376,64] | y = Transpose<perm=[0,1,3,2]>(x)", opset=13)
+    (finding,) = opfit.check(model, short_transposes).findings
+    assert "at most 1024" in finding.rules[0].rule
+    assert finding.rules[0].seen == "1376"
+
+
+def test_a_split_that_keeps_a_limit_is_not_merged_back(fit, short_transposes):
+    case = example(
+        "x[1,1,1376,64] | r = Relu(x) a, b = Split<axis=2>(r) c = Transpose<perm=[0,1,3,2]>(a) "
+        "d = Transpose<perm=[0,1,3,2]>(b) y = Concat<axis=3>(c, d)",
+        opset=13,
+    )
+    fitted = fit(case, short_transposes)
+    assert fitted.devices == ["accelerator"]
+    assert fitted.ops().count("Transpose") == 2
+
+
+PACKED_HEADS = """x[1,6,16] #w[16,48] int64 #heads=[1,6,3,2,8] int64 #i=0 int64 #j=1 int64 #k=2 |
+    packed = MatMul(x, w) r = Reshape(packed, heads) shuffle = Transpose<perm=[2,0,3,1,4]>(r)
+    query = Gather(shuffle, i) key = Gather(shuffle, j) value = Gather(shuffle, k)
+    turned = Transpose<perm=[0,1,3,2]>(key) scores = MatMul(query, turned)
+    weights = Softmax(scores) y = MatMul(weights, value)"""
+
+
+def test_a_refused_shuffle_is_explained_and_attention_goes_to_rank_four(fit):
+    case = example(PACKED_HEADS, opset=13)
+    checked = opfit.check(case[0], "sima")
+    (finding,) = (f for f in checked.findings if f.node == "shuffle")
+    (record,) = (node for node in checked.placement.nodes if node.name == "shuffle")
+    assert "must not move axis 0" in finding.reason
+    assert "[1,6,3,2,8] -> float[3,1,2,6,8]" in record.signature
+    fitted = fit(case, "sima")
+    assert fitted.result.fits
+    assert {len(shape) for shape in fitted.shapes().values()} == {4}
+
+
+def test_grid_sample_and_top_k_are_reported_at_once_and_cut(fit):
+    case = example(
+        "x[1,4,6,6] grid[1,3,3,2] #w[4,4,3,3] int64 #k=[2] | c = Conv(x, w) "
+        "s = GridSample(c, grid) y, i = TopK(s, k)",
+        opset=17,
+    )
+    assert refused(opfit.check(case[0], "rml-miopen")) == {"GridSample", "TopK"}
+    fitted = fit(case, "rml-miopen")
+    assert fitted.result.fits
+    assert "TopK" in fitted.ops("host")
+    assert not {"GridSample", "TopK"}.intersection(fitted.ops())
+
+
+def test_a_huge_tile_is_not_folded(fit):
+    model, _ = example(
+        "x[1,4,6,6] #w[1,4,6,6] #cell[1,64,1,1] int64 #times=[1,1,720,1280] | c = Conv(x, w) "
+        "t = Tile(cell, times) m = Mul(c, t) y = ReduceMax<axes=[2,3]>(m)",
+        opset=13,
+    )
+    fitted = fit((model, None), "snpe", verify=False)
+    assert sum(path.stat().st_size for path in fitted.folder.rglob("*.onnx*")) < 2**20
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_chains_of_slices_keep_their_values(fit, seed):
+    random = np.random.default_rng(seed)
+    declared, nodes = "s0[1,8,8,8] ", ""
+    for i in range(3):
+        axis, step = random.choice([1, 2, 3, -1, -2, -3]), random.choice([-2, -1, 1, 2])
+        low, high = random.choice([-99, 0]), random.choice([7, 99, 2**63 - 1])
+        start, end = (low, high) if step > 0 else (high, -99)
+        bounds = {"a": start, "b": end, "c": axis, "d": step}
+        declared += "".join(f"int64 #{name}{i}=[{value}] " for name, value in bounds.items())
+        nodes += f"s{i + 1} = Slice(s{i}, a{i}, b{i}, c{i}, d{i}) "
+    case = example(f"{declared} | {nodes} y = Add(s3, s3)", opset=13)
+    target = ["snpe", "sima", "synap", "rml-directml"][seed % 4]
+    expected = Session(case[0].SerializeToString()).run(case[1])
+    assert np.array_equal(fit(case, target).outputs["y"], expected["y"])
+
+
+@pytest.mark.parametrize("target", ["snpe", "sima", "spacemit", "synap", "rml-directml"])
+def test_a_tiny_epsilon_is_not_zero(fit, target):
+    text = "x=[[0.0,1.0,-2.0,1e-08]] #e=1e-08 | a = Abs(x) d = Add(a, e) y = Div(x, d)"
+    outputs = fit(example(text, opset=13), target).outputs
+    np.testing.assert_allclose(outputs["y"], [[0, 1, -1, 0.5]], rtol=1e-5)
+
+
+def test_softmax_keeps_its_axis_at_an_older_opset(fit):
+    fitted = fit(example("x[1,3,4,4] | y = Softmax<axis=1>(x)", opset=13), "rml-directml")
+    assert [(entry.domain, entry.version) for entry in fitted.stages[0].opset_import] == [("", 11)]
+    np.testing.assert_allclose(fitted.outputs["y"].sum(axis=1), 1, rtol=1e-5)
