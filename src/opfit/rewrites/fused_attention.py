@@ -133,7 +133,7 @@ def open_multi_head_attention(b: Rewriter, node: Node) -> Replacement:
     ],
 )
 def open_fused_rotary(b: Rewriter, node: Node) -> Value:
-    """onnxruntime's RotaryEmbedding is two Gathers, a swap of pairs, two Muls and an Add."""
+    """onnxruntime's RotaryEmbedding looks up its angles, and turns pairs with Muls and Adds."""
     require(not node["is_packed_batching"] and node["scale"] in (None, 1), "it packs or scales")
     x, positions, cos, sin = node.operands
     half = (node["rotary_embedding_dim"] or 2 * cos.shape[1]) // 2

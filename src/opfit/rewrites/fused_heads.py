@@ -45,18 +45,17 @@ def rotated(
     b: Rewriter, x: Value, positions: Value, tables: Iterable[Value | None], interleaved: int | None
 ) -> Value:
     """`x` turned by the rows of a cosine and a sine table at positions of [batch, length]."""
-    cos, sin = (b.op("Gather", table, positions) for table in tables)
-    batch, length, half = cos.shape
-    turning, rest = pieces(b, x, (2 * half, x.shape[3] - 2 * half))
+    rows = [b.op("Gather", table, positions) for table in tables]
+    batch, _, half = rows[0].shape
     step = 1 if interleaved else half  # From an element to its partner.
-
-    def paired(first: Value, second: Value) -> Value:
-        parts = [b.reshape(part, (batch, -1, step)) for part in (first, second)]
-        return b.reshape(b.concat(parts, 2), (batch, 1, length, 2 * half))
-
+    cos, sin = (b.reshape(part, (batch, 1, -1, step)) for part in rows)
+    turning, rest = pieces(b, x, (2 * half, x.shape[3] - 2 * half))
     first, second = pieces(b, b.reshape(turning, (*x.shape[:2], -1, 2 * step)), (step, step))
-    partners = b.reshape(b.concat([second, first], 3), turning.shape)
-    y = b.add(b.mul(turning, paired(cos, cos)), b.mul(partners, paired(b.mul(sin, -1), sin)))
+    turned = [
+        b.sub(b.mul(first, cos), b.mul(second, sin)),
+        b.add(b.mul(second, cos), b.mul(first, sin)),
+    ]
+    y = b.reshape(b.concat(turned, 3), turning.shape)
     return b.concat([y, rest], 3) if rest.size else y
 
 
