@@ -3,9 +3,11 @@
 MAX_NODES = 1_000_000
 MAX_NESTING = 24
 MAX_RANK = 32
-# A constant may always be as large as the constants that it is computed from.
+# What folding may add to one constant, and what all folded constants may come to.
 MAX_FOLDED_BYTES = 64 * 2**20
 MAX_TOTAL_FOLDED_BYTES = 512 * 2**20
+# Both grow by this much with the weights that a file really holds.
+FOLDED_PER_STORED_BYTE = 32
 # Copies of one computation: time steps, attention heads, samples of a batch, groups.
 MAX_UNROLL = 512
 # The largest tensor, input or intermediate, that verification will compute.

@@ -230,3 +230,9 @@ def test_a_long_chain_in_reverse_order_needs_no_recursion():
     lines = [f"t{index + 1} = Neg(t{index})" for index in reversed(range(5000))]
     graph = load(model(f"(float[2] t0) => (float[2] t5000) {{ {' '.join(lines)} }}")).graph
     assert [node.name for node in graph.nodes] == [f"t{index + 1}" for index in range(5000)]
+
+
+def test_a_quantized_operator_may_leave_off_its_last_zero_point():
+    text = "(uint8[2] x) => (uint8[] y) { y = com.microsoft.QLinearSigmoid(x, s, z, s) }"
+    graph = load(model(text, s=np.float32(0.01), z=np.uint8(4))).graph
+    assert outputs(graph, x=np.uint8([4, 255]))["y"].tolist() == [50, 92]

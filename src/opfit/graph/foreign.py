@@ -85,4 +85,27 @@ def _from_runtime(draft: Draft) -> list[Value] | None:
         known = name in onnx.TensorProto.DataType.keys()  # noqa: SIM118 (not a dict)
         dtype = dtype_of(onnx.TensorProto.DataType.Value(name)) if known else OPAQUE
         outputs.append(Value(dtype, dims or None))  # It reports an unknown rank as no dimensions.
-    return outputs
+    return _completed(draft, outputs)
+
+
+def _completed(draft: Draft, outputs: list[Value]) -> list[Value]:
+    """Add the shapes that onnxruntime's inference leaves open, though its kernels fix them."""
+    inputs, attrs = [*draft.inputs, *[None] * 7], draft.attrs
+    x, key, value = inputs[:3]
+    if not x or not all(given.static for given in draft.inputs if given):
+        return outputs
+    shapes: dict[int, Sequence[int]] = {}
+    match draft.op.removeprefix(_RUNTIME_DOMAIN):
+        case "Attention" if key:
+            width = attrs.get("qkv_hidden_sizes", [key.shape[1] // 3])[-1]
+            shapes[0] = (*x.shape[:2], width)
+        case "EmbedLayerNormalization":
+            shapes[1] = x.shape[:1]
+        case "MultiHeadAttention" if key and value and key.rank == 3 and not inputs[6]:
+            heads = attrs["num_heads"]
+            for index, new in ((1, key), (2, value)):
+                shapes[index] = (x.shape[0], heads, new.shape[1], new.shape[2] // heads)
+        case "GroupQueryAttention" if (past := inputs[3]) and inputs[6] and inputs[6].scalar:
+            slots = max(past.shape[2], int(inputs[6].scalar))  # The cache grows, or has room.
+            shapes[1] = shapes[2] = (*past.shape[:2], slots, past.shape[3])
+    return [y if y.static else Value(y.dtype, shapes.get(i, y.dims)) for i, y in enumerate(outputs)]

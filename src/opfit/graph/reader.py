@@ -18,7 +18,7 @@ from opfit.errors import OpfitError
 from opfit.graph import symbolic
 from opfit.graph.bodies import BadNode, Subgraphs, read_subgraphs
 from opfit.graph.builder import Builder
-from opfit.graph.fold import growth, quantized_weights
+from opfit.graph.fold import quantized_weights
 from opfit.graph.foreign import foreign_outputs
 from opfit.graph.infer import infer
 from opfit.graph.ir import (
@@ -225,14 +225,28 @@ class Reader:
         """The node's outputs, as constants where they are."""
         if constant := symbolic.shape_constant(node):
             return [constant]
-        if not node.activations and node.static:
-            if node.op == "DequantizeLinear":
+        if not node.activations:
+            if node.op == "DequantizeLinear" and node.static:
                 return [quantized_weights(node)]
-            grown = max(0, growth(node))
-            if self._folded_bytes + grown > limits.MAX_TOTAL_FOLDED_BYTES:
+            if not self._origin and not self._affords_to_fold(node):
                 return node.outputs
-            self._folded_bytes += grown
         return self._builder.place(node)
+
+    def _affords_to_fold(self, node: Node) -> bool:
+        """Whether the constants so far stay in proportion to the file, with this node's added."""
+        if node.static:
+            size = sum(value.nbytes for value in node.outputs)
+        else:  # At worst an index on each axis for each element, as from NonZero.
+            size = sum(value.size * value.rank * INT64.itemsize for value in node.operands)
+        allowance = limits.FOLDED_PER_STORED_BYTE * self._tensors.stored_bytes
+        total = self._folded_bytes + size
+        if (
+            size > limits.MAX_FOLDED_BYTES + allowance
+            or total > limits.MAX_TOTAL_FOLDED_BYTES + allowance
+        ):
+            return False
+        self._folded_bytes = total
+        return True
 
     def _subgraphs(self, attributes: list[onnx.AttributeProto], scope: Scope) -> Subgraphs | None:
         graphs = [given for given in attributes if given.type == onnx.AttributeProto.GRAPH]

@@ -17,6 +17,7 @@ from opfit.graph.ir import SMALL_BYTES, Array, Constant, DType, Value
 from opfit.graph.types import dtype_of
 
 _ELEMENT_TYPES = frozenset(onnx.helper.get_all_tensor_dtypes())
+_MOST_IN_A_BYTE = 4
 _EXPORT_AGAIN = "Export or download the model again."
 
 
@@ -39,6 +40,7 @@ class TensorReader:
     """Reads the tensors of one model, whose external data must lie in the model's folder."""
 
     def __init__(self, model_path: Path | None) -> None:
+        self.stored_bytes = 0
         self._model_path = model_path
         self._files: dict[str, tuple[Path, int]] = {}
 
@@ -58,13 +60,18 @@ class TensorReader:
             raise OpfitError(f"Tensor {name!r} has no valid type or shape.", _EXPORT_AGAIN)
         dtype = dtype_of(tensor.data_type)
         if tensor.data_location != onnx.TensorProto.EXTERNAL:
+            count = math.prod(shape)
+            if count > SMALL_BYTES and count > _MOST_IN_A_BYTE * tensor.ByteSize():
+                raise _misfit(name)
             read = partial(_decode, tensor, name)
         elif dtype.kind in "fiub":
             extent = self._extent(tensor, name, math.prod(shape) * dtype.itemsize)
             read = partial(extent.read, dtype, shape)
         else:
             read = partial(_decode_packed, tensor, name, self._extent(tensor, name, None))
-        return Value(dtype, shape, name, Constant(read))
+        value = Value(dtype, shape, name, Constant(read))
+        self.stored_bytes += value.nbytes
+        return value
 
     def sparse_value(self, sparse: onnx.SparseTensorProto, name: str) -> Value:
         values, indices = (self.value(part, name).data for part in (sparse.values, sparse.indices))

@@ -13,6 +13,11 @@ from opfit.graph.spelling import FLATTENS, SOFTMAXES
 from opfit.graph.types import code_of
 
 _NEW_GRID_MODES = {"bilinear": "linear", "bicubic": "cubic"}
+# The position of an optional last input without which onnxruntime aborts the process.
+_OUTPUT_ZERO_POINTS = {
+    **{f"com.microsoft::QLinear{name}": 4 for name in ("AveragePool", "LeakyRelu", "Sigmoid")},
+    **{f"com.microsoft::QLinear{name}": 7 for name in ("Add", "Mul")},
+}
 
 
 @dataclass(slots=True)
@@ -52,6 +57,8 @@ def upgrade(draft: Draft, opset: int) -> None:
     elif op == "GroupNormalization" and opset < 21 and x and x.dims:
         inputs[1:] = [_for_each_channel(value, x.dims[1]) for value in inputs[1:]]
     _lift_parameters(draft)
+    if x and len(inputs) == _OUTPUT_ZERO_POINTS.get(op):
+        inputs.append(Value.of(np.zeros((), x.dtype)))
     if op == "Split" and x and x.dims and len(inputs) == 1 and "split" not in attrs:
         size = x.dims[attrs.get("axis", 0)]
         if isinstance(size, int):

@@ -27,7 +27,14 @@ def decibels(signal: float, noise: float) -> float:
 
 def sqnr(reference: Array, candidate: Array) -> float:
     """The signal-to-noise ratio in dB."""
-    return decibels(_power(reference), _power(np.subtract(candidate, reference, dtype=np.float64)))
+    return decibels(_power(reference), _power(difference(reference, candidate)))
+
+
+def difference(reference: Array, candidate: Array) -> Array:
+    """In float32 where both are: subtracting close numbers is exact, and it halves the memory."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        dtype = np.result_type(reference, candidate, np.float32)
+        return np.asarray(np.subtract(candidate, reference, dtype=dtype))
 
 
 def cosine(reference: Array, candidate: Array) -> float:
@@ -68,7 +75,7 @@ def worst_part(reference: Array, candidate: Array, least: float = 0) -> tuple[st
 
     No part counts as quieter than an amplitude of `least`. Both arrays must be finite.
     """
-    error = np.subtract(candidate, reference, dtype=np.float64)
+    error = difference(reference, candidate)
     parts = []
 
     def measure(label: str, signal: float, noise: float, size: int) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from opfit.graph.ir import Array
 from opfit.results.verification import EXACT_DB, Outcome, OutputCheck
-from opfit.verify.compare import sqnr, worst_part
+from opfit.verify.compare import difference, sqnr, worst_part
 
 FLOAT_FLOOR, COARSE_FLOOR = 70.0, 40.0
 # What rounding leaves of a saturated Sigmoid or Tanh. Quiet parts are not held to less than this.
@@ -83,7 +83,7 @@ def check_output(
         reference, candidate = np.where(compared, reference, 0), np.where(compared, candidate, 0)
     if np.array_equal(reference, candidate):
         return OutputCheck(name, "match", EXACT_DB, 0.0, _leaving_out(left_out))
-    error = np.abs(np.subtract(candidate, reference, dtype=np.float64))
+    error = np.abs(difference(reference, candidate))
     if noise is not None:
         # An element's own few trials may all have come out small, hence the median.
         excused = (error > 0) & (error <= _NOISE_MARGIN * np.maximum(noise, np.median(noise)))

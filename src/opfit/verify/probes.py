@@ -87,7 +87,7 @@ class _Draw:
         if role.is_count:
             low, high = 1, min(_LARGEST_COUNT, role.limit - 1 if role.limit else _LARGEST_COUNT)
         elif role.limit:
-            low, high = 0, min(role.limit - 1, limits.max)
+            low, high = role.least, min(role.limit - 1, limits.max)
         elif dtype.itemsize == 1:
             low, high = limits.min, limits.max
         if self._style is Style.PLAIN:
@@ -97,7 +97,7 @@ class _Draw:
         values = np.array(self._random.integers(low, max(low, high) + 1, shape), dtype)
         if values.size > 2:
             values.flat[1], values.flat[-1] = max(low, 0), max(low, high)
-        least, most = (0, role.limit - 1) if role.limit else (limits.min, limits.max)
+        least, most = (role.least, role.limit - 1) if role.limit else (limits.min, limits.max)
         marks = [mark for mark in role.landmarks if least <= mark <= min(most, limits.max)]
         if marks and values.size and not role.is_count and self._index % 2 == 0:
             values.flat[values.size // 2] = marks[self._index // 2 % len(marks)]

@@ -8,9 +8,16 @@ from dataclasses import dataclass
 from opfit.graph.ir import BOOL, Graph, Node, Value
 from opfit.graph.schemas import COMPARISONS, ELEMENTWISE, PARAMETERS, RESHAPES
 
+_EMBEDDING = "com.microsoft::EmbedLayerNormalization"
 _MOVES = RESHAPES | {"Cast", "Concat", "Expand", "Pad", "Slice", "Split", "Tile", "Transpose"}
 _NEEDS_POSITIVE = frozenset({"Log", "Pow", "ReduceLogSum", "Sqrt"})
 _TAKES_SIZES = frozenset({"ConstantOfShape", "Loop", "Range", *PARAMETERS})
+# The input that holds the table, by operator and the input that indexes its rows.
+_TABLES = {
+    ("RotaryEmbedding", 3): 1,
+    ("com.microsoft::RotaryEmbedding", 1): 2,
+    **{(_EMBEDDING, ids): table for ids, table in ((0, 2), (1, 4), (8, 3))},
+}
 _MAX_FOLLOWED = 256
 _SEQUENCE_LENGTHS = 4
 
@@ -18,7 +25,8 @@ _SEQUENCE_LENGTHS = 4
 @dataclass(slots=True)
 class Role:
     limit: int | None = None
-    """It indexes something, and must be from 0 to just under this."""
+    """It indexes something, and must be from `least` to just under this."""
+    least: int = 0
     is_mask: bool = False
     is_count: bool = False
     """It sets a size or a length, or is an integer divisor: small, and at least 1."""
@@ -53,7 +61,11 @@ def _note_use(role: Role, node: Node, position: int, *, is_integer: bool) -> Non
         return
     if (limit := _index_limit(node, position)) is not None:
         role.limit = min(limit, role.limit or limit)
-    elif node.op == "Cast" and node.y.dtype == BOOL:
+    elif (node.op, position) == ("com.microsoft::GroupQueryAttention", 5):  # Tokens so far, less 1.
+        role.least = _least_size(node.x, slice(1, 2)) - 1
+        total = node.input(6)
+        role.limit = int((total and total.scalar) or role.least + 1)
+    elif (node.op == "Cast" and node.y.dtype == BOOL) or (node.op, position) == (_EMBEDDING, 7):
         role.is_mask = True
     elif node.op in COMPARISONS and (other := node.operands[1 - position].scalar) is not None:
         role.landmarks += (int(other),) if math.isfinite(other) else ()
@@ -73,6 +85,11 @@ def _index_limit(node: Node, position: int) -> int | None:
         return _least_size(node.x, slice(first, first + depth))
     if node.op == "OneHot" and position == 0:
         return int(node.operands[1].scalar or 1)
+    if table := _TABLES.get((node.op, position)):
+        rows = _least_size(node.inputs[table] or node.x, slice(1))
+        if node.op == "com.microsoft::RotaryEmbedding" and node.operands[1].dims == (1,):
+            return max(1, rows - _least_size(node.x, slice(-2, -1)) + 1)  # The first of a run.
+        return rows
     if node.op == "RoiAlign" and position == 2:
         return _least_size(node.x, slice(1))
     return None
