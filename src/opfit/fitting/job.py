@@ -17,6 +17,7 @@ from opfit.folder.plan import write_plan
 from opfit.folder.staging import staged
 from opfit.graph.ir import Graph
 from opfit.graph.load import Model
+from opfit.handoff.writer import write_handoff
 from opfit.progress import Progress
 from opfit.report.html import write_report
 from opfit.results.check import CheckResult
@@ -57,6 +58,9 @@ class Job:
             if not result.failure:
                 twins = quantized.files if quantized else None
                 write_plan(out.path, graph, stages, judge, twins, model.pinned_values)
+                samples = self.quantizing.samples if self.quantizing else None
+                reference = verifier.feeds[0] if verifier else None
+                write_handoff(out.path, stages, proof.files, judge, quantized, samples, reference)
                 write_report(result, out.path / "report.html")
                 out.commit()
         return result

@@ -10,10 +10,8 @@ from typing import cast, get_args
 import numpy as np
 
 from opfit.errors import OpfitError, suggest
-from opfit.graph.encode import lowest_opset
 from opfit.graph.ir import Array, Graph, Value
 from opfit.graph.runtime import RunError, Session
-from opfit.graph.save import save
 from opfit.graph.source import open_model
 from opfit.partition.stages import Stage
 from opfit.progress import Progress, silent
@@ -25,12 +23,13 @@ from opfit.quantize.emulation import Emulation
 from opfit.quantize.encoding import Encoding
 from opfit.quantize.equalization import EQUALIZE
 from opfit.quantize.findings import blame, notes
+from opfit.quantize.freezing import freeze
 from opfit.quantize.gains import ADD_GAINS
 from opfit.quantize.ladder import ladder_from, scheme_of
 from opfit.quantize.network import Feeds
 from opfit.quantize.preparation import Preparation
 from opfit.quantize.ranges import RangeMethod
-from opfit.quantize.stage import QuantizedStage, freeze
+from opfit.quantize.stage import QuantizedStage, save_quantized
 from opfit.quantize.tuning import Tuned, Tuner
 from opfit.results.quantization import Quantization
 from opfit.targets.judge import Judge
@@ -40,7 +39,6 @@ from opfit.verify.execution import Runner, session_of
 CORRECTIONS = (EQUALIZE, ADD_GAINS, COMPENSATE, CORRECT_BIAS)
 """What `skip` can turn off."""
 _LEAST_SAMPLES = 4
-_PER_AXIS_OPSET = 13
 
 
 @dataclass(frozen=True)
@@ -101,7 +99,7 @@ def quantize(
         frozen = {index: freeze(tuned.emulation, index) for index in tuned.emulation.network.graphs}
         written = {index: files[index].with_suffix(".q.onnx") for index in frozen}
         for index, stage in frozen.items():
-            save_quantized(stage.with_rounding(), written[index], judge)
+            save_quantized(stage.with_rounding()[0], written[index], judge.target)
 
         progress("Measuring", 0, 0)
         quantized_files = [written.get(index, file) for index, file in enumerate(files)]
@@ -117,13 +115,6 @@ def quantize(
             "own tool.",
         ) from None
     return Quantized(report, written, frozen)
-
-
-def save_quantized(graph: Graph, path: Path, judge: Judge) -> None:
-    """At the target's opset, unless that lacks scales by channel (13) or 16-bit codes (21)."""
-    has_axis = any(node.op == "DequantizeLinear" and node.attrs for node in graph.nodes)
-    least = max(judge.target.opset, _PER_AXIS_OPSET if has_axis else 0)
-    save(graph, path, lowest_opset(graph, least), judge.target.ir_version)
 
 
 def _open(

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
-from opfit.graph.builder import rebuild
+from opfit.graph.encode import lowest_opset
 from opfit.graph.ir import FLOAT32, INT64, Graph, Node, Origin, Value
+from opfit.graph.save import save
 from opfit.graph.types import code_of
-from opfit.quantize.emulation import Emulation
 from opfit.quantize.encoding import Encoding
+from opfit.targets.schema import Target
+
+_PER_AXIS_OPSET = 13
 
 
 @dataclass(eq=False)
@@ -24,13 +27,15 @@ class QuantizedStage:
     """What a node converts an input to, where that has another precision."""
     precisions: dict[Node, str] = field(default_factory=dict)
 
-    def with_rounding(self) -> Graph:
-        """The graph with a QuantizeLinear and a DequantizeLinear, or two Casts, for each rounding.
+    def with_rounding(self) -> tuple[Graph, dict[Node, str]]:
+        """The graph with a QuantizeLinear and a DequantizeLinear, or two Casts, for each rounding,
+        and the precision of each of the other nodes.
 
         A tensor's name goes to its rounded form, so that outputs and dumps keep theirs.
         """
         names, graph = self.graph.names, self.graph
         new: dict[Value | None, Value] = {}
+        precisions: dict[Node, str] = {}
         converted: dict[tuple[Value, Encoding], Value] = {}
 
         def add(value: Value, given: Value, name: str) -> None:
@@ -51,46 +56,19 @@ class QuantizedStage:
             add(value, value, f"{name}/rounded")
         for node in graph.nodes:
             copy = node.with_inputs([value and operand(node, value) for value in node.inputs])
+            precisions[copy] = self.precisions[node]
             for value, made in zip(node.outputs, copy.outputs):
                 made.name = f"{names[value]}/exact" if value in self.encodings else names[value]
                 add(value, made, names[value])
-        return graph.with_outputs({name: new.get(v, v) for name, v in graph.outputs.items()})
+        outputs = {name: new.get(value, value) for name, value in graph.outputs.items()}
+        return graph.with_outputs(outputs), precisions
 
 
-def freeze(emulation: Emulation, index: int) -> QuantizedStage:
-    """One stage of an emulation."""
-    graph = emulation.network.graphs[index]
-    layers = [layer for layer in emulation.network.layers if layer.stage == index]
-    layer_of = {node: layer for layer in layers for node in layer.nodes}
-    stage = QuantizedStage(graph)
-
-    def note(value: Value, encoding: Encoding | None) -> Value:
-        if encoding:
-            stage.encodings[value] = encoding
-        return value
-
-    def replace(old: Node, node: Node) -> Sequence[Value] | None:
-        if not (layer := layer_of.get(old)):
-            return None
-        constants = {
-            value: note(Value.of(stored.data, value.name), stored.encoding)
-            for value, stored in emulation.stored(layer).items()
-            if value in node.inputs
-        }
-        node = node.with_inputs([value and constants.get(value, value) for value in node.inputs])
-        stage.precisions[node] = emulation.rung(layer).precision
-        for before, after in zip(old.operands, node.operands):
-            if before in layer.inputs and (encoding := emulation.conversion(layer, before)):
-                stage.conversions[node, after] = encoding
-        for before, after in zip(old.outputs, node.outputs):
-            note(after, emulation.encoding(layer, before) if before in layer.outputs else None)
-        return node.outputs
-
-    for layer in layers:
-        if not layer.nodes:
-            note(layer.outputs[0], emulation.encoding(layer, layer.outputs[0]))
-    stage.graph = rebuild(graph, replace)
-    return stage
+def save_quantized(graph: Graph, path: Path, target: Target) -> None:
+    """At the target's opset, unless that lacks scales by channel (13) or 16-bit codes (21)."""
+    has_axis = any(node.op == "DequantizeLinear" and node.attrs for node in graph.nodes)
+    least = max(target.opset, _PER_AXIS_OPSET if has_axis else 0)
+    save(graph, path, lowest_opset(graph, least), target.ir_version)
 
 
 def _rounded(x: Value, encoding: Encoding, name: str) -> Value:

@@ -1,0 +1,65 @@
+"""A quantized stage in the forms that vendors' tools read, where the standard one will not do."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from opfit.graph.builder import Builder, rebuild
+from opfit.graph.ir import FLOAT16, FLOAT32, Graph, Node, Origin, Value
+from opfit.graph.types import code_of
+from opfit.partition.stages import Stage
+from opfit.quantize.stage import QuantizedStage
+
+
+def integers_only(stage: QuantizedStage) -> QuantizedStage:
+    """Without the roundings to 16-bit floats, which a tool is told of in some other way."""
+    return replace(
+        stage,
+        encodings={key: e for key, e in stage.encodings.items() if not e.is_float},
+        conversions={key: e for key, e in stage.conversions.items() if not e.is_float},
+    )
+
+
+def in_float16(graph: Graph, nodes: Collection[Node], half_borders: bool = False) -> Graph:
+    """The graph with some nodes computing in float16, and Casts only where they meet the rest."""
+    builder = Builder()
+    forms: dict[tuple[Value | None, Any], Value] = {}
+
+    def form(value: Value, is_half: bool) -> Value:
+        """The value as a node of that type reads it."""
+        dtype = FLOAT16 if is_half and value.dtype == FLOAT32 else value.dtype
+        if (value, dtype) not in forms:
+            made = forms.get((value, None), value)
+            builder.origin = Origin((f"{graph.names[value]}/Cast",))
+            forms[value, dtype] = builder.cast(made, dtype)
+        return forms[value, dtype]
+
+    def retyped(value: Value, is_half: bool) -> Value:
+        is_changed = is_half and value.dtype == FLOAT32
+        twin = Value(FLOAT16, value.dims, value.name) if is_changed else value.twin()
+        twin.constant = value.constant
+        return forms.setdefault((value, None), twin)
+
+    inputs = {name: retyped(value, half_borders) for name, value in graph.inputs.items()}
+    for node in graph.nodes:
+        is_half = node in nodes and node.op not in ("QuantizeLinear", "DequantizeLinear")
+        operands = [value and form(value, is_half) for value in node.inputs]
+        outputs = [retyped(value, is_half) for value in node.outputs]
+        attrs = {**node.attrs, "to": code_of(outputs[0].dtype)} if node.op == "Cast" else node.attrs
+        Node(node.op, operands, attrs, outputs, node.origin)
+    outputs_by_name = {name: form(value, half_borders) for name, value in graph.outputs.items()}
+    return Graph(inputs, outputs_by_name, graph.domains)
+
+
+def joined(stages: Sequence[Stage], accelerated: Mapping[int, Graph]) -> tuple[Graph, set[Node]]:
+    """The whole model with other graphs for its accelerator stages, and its host nodes."""
+    whole = stages[0].whole
+    known, on_host = dict(whole.inputs), set[Node]()
+    for index, stage in enumerate(stages):
+        part = accelerated.get(index, stage.graph)
+        linked = rebuild(part, lambda *_: None, {v: known[name] for name, v in part.inputs.items()})
+        known |= linked.outputs
+        on_host.update(() if index in accelerated else linked.nodes)
+    return whole.with_outputs({name: known[name] for name in whole.outputs}), on_host

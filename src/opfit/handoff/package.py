@@ -1,0 +1,106 @@
+"""The folder vendor/, and what the vendors' modules share in filling it."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from opfit.graph.encode import node_names
+from opfit.graph.ir import Array, Graph, Node
+from opfit.graph.runtime import RunError
+from opfit.handoff.naming import has_plain_names, with_plain_names
+from opfit.partition.stages import Stage
+from opfit.quantize.stage import QuantizedStage, save_quantized
+from opfit.targets.judge import Judge
+from opfit.verify.execution import Runner
+
+if TYPE_CHECKING:
+    from opfit.quantize.quantizer import Quantized
+
+Feeds: TypeAlias = Mapping[str, Array]
+_MAX_SAMPLES, _BATCH = 128, 8
+
+
+@dataclass(frozen=True, slots=True)
+class Instructions:
+    """What a vendor's `write` gives for the README. The commands run in vendor/."""
+
+    text: str
+    commands: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Package:
+    """Paths in its files and commands are relative, since the folder will move."""
+
+    folder: Path
+    stages: Sequence[Stage]
+    files: Sequence[Path]
+    judge: Judge
+    quantized: Quantized | None
+    calibration: Sequence[Feeds]
+    reference: Feeds | None
+
+    @property
+    def accelerated(self) -> list[int]:
+        return [index for index, stage in enumerate(self.stages) if stage.device == "accelerator"]
+
+    @property
+    def on_host(self) -> set[Node]:
+        return {node for stage in self.stages for node in stage.reasons}
+
+    def stage(self, index: int) -> QuantizedStage:
+        """An accelerator stage with plain names. It has no encodings if nothing was quantized."""
+        if self.quantized:
+            return with_plain_names(self.quantized.stages[index])
+        return with_plain_names(QuantizedStage(self.stages[index].graph))
+
+    def model(self, index: int, graph: Graph) -> str:
+        """The path of a file that holds a stage: the one in stages/, where that will do."""
+        if not self.quantized and has_plain_names(self.stages[index].graph):
+            return f"../stages/{self.files[index].name}"
+        return self.save(f"stage-{index}/model.onnx", graph)
+
+    def joined_model(self, graph: Graph, on_host: Collection[Node]) -> tuple[str, list[str]]:
+        """The path of a file that holds all the stages, and the names of its host nodes."""
+        named = with_plain_names(QuantizedStage(graph), tensors=False).graph
+        names = node_names(named)
+        listed = [names[new] for old, new in zip(graph.nodes, named.nodes) if old in on_host]
+        is_written = named is self.stages[0].whole
+        return "../model.onnx" if is_written else self.save("model.onnx", named), listed
+
+    def save(self, name: str, graph: Graph) -> str:
+        save_quantized(graph, self.path(name), self.judge.target)
+        return name
+
+    def path(self, name: str) -> Path:
+        """Where to write a file."""
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def write_lines(self, name: str, lines: Sequence[str]) -> str:
+        self.path(name).write_text("\n".join([*lines, ""]), encoding="utf-8", newline="\n")
+        return name
+
+    def write_json(self, name: str, content: Any) -> str:
+        return self.write_lines(name, [json.dumps(content, indent=1)])
+
+    def stage_inputs(self, index: int, samples: Sequence[Feeds]) -> Iterator[list[Array]]:
+        """What an accelerator stage gets for each sample, in the order of its inputs."""
+        names = list(self.stages[index].graph.inputs)
+        runner = Runner(self.stages[index].whole)
+        for start in range(0, min(len(samples), _MAX_SAMPLES), _BATCH):
+            try:
+                batch = runner.run(self.files[:index], samples[start : start + _BATCH], names)
+            except RunError:  # A host stage that onnxruntime cannot run: verification says so.
+                return
+            yield from ([*tensors.values()] for tensors in batch)
+
+
+def command(*words: str) -> str:
+    return shlex.join(words)

@@ -1,0 +1,78 @@
+"""Writing vendor/: the vendor's own files, the commands to run, and outputs to compare with."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from opfit.graph.runtime import RunError
+from opfit.handoff.package import Feeds, Instructions, Package
+from opfit.partition.stages import Stage
+from opfit.samples.writing import write_npz
+from opfit.targets.judge import Judge
+from opfit.verify.execution import Runner
+
+if TYPE_CHECKING:
+    from opfit.quantize.quantizer import Quantized
+
+_NO_VENDOR = Instructions("Give the accelerator stages in ../stages/ to the vendor's compiler.")
+_SCRIPT_HEAD = ["#!/bin/sh", "set -e", 'cd "$(dirname "$0")"', ""]
+_COMPARING = """## Comparing a board's results
+
+reference/inputs.npz is one input. outputs.npz has what each stage gives for it in float, and
+outputs.q.npz, where there is one, the same in the emulation of the target's arithmetic. To find the
+first layer that departs, dump tensors on the board into a folder DUMP, and run:
+
+```sh
+opfit run .. --inputs reference/inputs.npz --compare DUMP
+```"""
+
+
+def write_handoff(
+    folder: Path,
+    stages: Sequence[Stage],
+    files: Sequence[Path],
+    judge: Judge,
+    quantized: Quantized | None,
+    calibration: Sequence[Feeds] | None,
+    reference: Feeds | None,
+) -> None:
+    """`reference` is the input to compare on, unless there are samples, of which the last is."""
+    if calibration:
+        reference = calibration[-1]
+    package = Package(
+        folder / "vendor", stages, files, judge, quantized, calibration or (), reference
+    )
+    has_references = _write_references(package)
+    instructions = _NO_VENDOR
+    if judge.target.handoff:
+        vendor = importlib.import_module(f"opfit.handoff.{judge.target.handoff}")
+        instructions = vendor.write(package)
+    readme = ["# Next step", "", instructions.text]
+    if commands := instructions.commands:
+        script = package.write_lines("next.sh", [*_SCRIPT_HEAD, *commands])
+        readme += ["", f"Run `sh {script}`, or paste this here:", "", "```sh", *commands, "```"]
+    package.write_lines("README.md", readme + ["", _COMPARING] * has_references)
+
+
+def _write_references(package: Package) -> bool:
+    if (feeds := package.reference) is None:
+        return False
+    whole = package.stages[0].whole
+    names = [name for stage in package.stages for name in stage.graph.outputs]
+    runs = {"outputs": package.files}
+    if package.quantized:
+        twins = package.quantized.files
+        runs["outputs.q"] = [twins.get(index, file) for index, file in enumerate(package.files)]
+    try:
+        found = {key: Runner(whole).run(files, [feeds], names)[0] for key, files in runs.items()}
+    except RunError:  # An operator that onnxruntime lacks: verification has said so.
+        return False
+    for key, tensors in {"inputs": {name: feeds[name] for name in whole.inputs}, **found}.items():
+        arrays = {name: x for name, x in tensors.items() if isinstance(x, np.ndarray)}
+        write_npz(package.path(f"reference/{key}.npz"), arrays)
+    return True
