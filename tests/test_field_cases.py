@@ -9,6 +9,7 @@ from graphs import example, worst_decibels
 
 import opfit
 from opfit.graph.runtime import Session
+from opfit.quantize.dump import compare_dump
 
 
 class Fitted:
@@ -356,6 +357,28 @@ def test_a_refused_shuffle_is_explained_and_attention_goes_to_rank_four(fit):
     fitted = fit(case, "sima")
     assert fitted.result.fits
     assert {len(shape) for shape in fitted.shapes().values()} == {4}
+
+
+def test_a_board_dump_shows_the_resize_that_the_chip_gets_wrong(fit, tmp_path):
+    model, feeds = example(
+        "x[1,4,4,4] #w[4,4,1,1] #scales=[1.0,1.0,2.0,2.0] | before = Conv(x, w) "
+        'resized = Resize<mode="linear">(before, "", scales) y = Conv(resized, w)',
+        opset=13,
+    )
+    folder = fit((model, feeds), "snpe").folder
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in ("before", "resized"))
+    tensors = Session(model.SerializeToString()).run(feeds)
+    dump = tmp_path / "dump"
+    dump.mkdir()
+
+    def first_departure():
+        for name, data in tensors.items():
+            np.save(dump / name, data)
+        return compare_dump(folder, dump, feeds).first_departure
+
+    assert first_departure() is None
+    tensors |= {name: tensors[name][..., ::-1] for name in ("resized", "y")}
+    assert first_departure().op == "Resize"
 
 
 def test_grid_sample_and_top_k_are_reported_at_once_and_cut(fit):
