@@ -19,7 +19,7 @@ def test_the_cosine():
     assert (cosine(np.zeros(2), np.zeros(2)), cosine(np.zeros(2), np.ones(2))) == (1, 0)
 
 
-@pytest.mark.parametrize("length", [1, 200])
+@pytest.mark.parametrize("length", [2, 200])
 def test_boxes_cannot_hide_scores(length):
     reference = np.ones((1, 6, length)) * np.array([300] * 4 + [0.5] * 2)[:, None]
     candidate = reference * np.array([1] * 4 + [1.01] * 2)[:, None]
@@ -35,6 +35,11 @@ def test_scattered_mask_fills_cannot_hide_the_rest():
     x, masked = normal(20, 20), normal(20, 20, seed=1) > 0
     part, ratio = worst_part(np.where(masked, -3e38, x), np.where(masked, -3e38, x * 1.01))
     assert (part, round(ratio)) == ("the values far below the largest", 40)
+
+
+def test_one_number_that_is_small_by_chance_is_no_range():
+    for seed in range(200):
+        assert not slice_groups(normal(1, 64, seed=seed))
 
 
 def test_like_ranges_make_no_parts():

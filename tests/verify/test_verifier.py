@@ -93,6 +93,13 @@ def test_exact_ties_are_not_near_ties(original, wrong, result):
     assert "values differ" in verify(original, wrong, result=result).failure
 
 
+def test_a_single_score_shows_as_a_range_across_the_probes():
+    form = {"given": "float[1,32] x", "head": normal(32, 5) * np.float32([100] * 4 + [0.3])}
+    off = np.float32([1] * 4 + [1.01])
+    found = verify("y = MatMul(x, head)", "a = MatMul(x, head) y = Mul(a, off)", off=off, **form)
+    assert "40.0 dB in slice 4 of axis 1" in found.failure
+
+
 def test_near_ties_are_left_out_and_counted():
     sample = normal(8, 32)
     sample[0, :2] = 5.1, np.nextafter(np.float32(5.1), 6)

@@ -13,7 +13,7 @@ from opfit.graph.ir import Array
 from opfit.results.verification import EXACT_DB
 
 _THICK_SLICE = 16
-_GAP = 16
+_GAP, _ODDS = 16, 10**5
 _FILL_GAP = 100
 
 
@@ -98,7 +98,8 @@ def _beside_fills(reference: Array) -> Array | None:
     peak = sizes.max(initial=0)
     rest: Array = sizes < peak / _FILL_GAP
     ordinary = np.count_nonzero(rest)
-    return rest if ordinary and ordinary == np.count_nonzero(sizes < peak / 2) else None
+    is_chance = ordinary * math.log(_FILL_GAP) < math.log(_ODDS)
+    return rest if not is_chance and ordinary == np.count_nonzero(sizes < peak / 2) else None
 
 
 def _like_ranges(powers: Array, size: int) -> Iterator[Array]:
@@ -107,8 +108,9 @@ def _like_ranges(powers: Array, size: int) -> Iterator[Array]:
     digits = np.log10(np.maximum(powers[order], np.finfo(np.float64).tiny)) / 2
     if size >= _THICK_SLICE * len(powers):
         starts = np.diff(np.floor(digits[0] - digits)) > 0
-    else:  # A few numbers can be small by chance, so only a gap tells of another range.
-        starts = -np.diff(digits) > math.log10(_GAP)
+    else:  # Chance leaves n numbers below a gap of g about once in g**n times.
+        gaps, below = -np.diff(digits), np.arange(len(powers) - 1, 0, -1) * (size // len(powers))
+        starts = (gaps > math.log10(_GAP)) & (gaps * below > math.log10(_ODDS))
     if starts.any():
         yield from np.split(order, np.flatnonzero(starts) + 1)
 

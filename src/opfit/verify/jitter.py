@@ -10,14 +10,19 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from opfit.analysis.work import macs
 from opfit.graph.builder import Builder, rebuild
 from opfit.graph.ir import Array, Graph, Namer, Node, Value
+from opfit.graph.runtime import RunError
 from opfit.verify.execution import Runnable, Runner, Tensors
 from opfit.verify.outputs import as_array
+
+Jumps: TypeAlias = dict[str, Array | None]
+"""For each output, each element's largest jump, or None if its very shape changes."""
 
 _PAIRS = 4
 _INNER_POINTS = 2
@@ -31,8 +36,8 @@ def jumps(
     feed: Tensors,
     wanted: Collection[str],
     floor: float,
-) -> dict[str, Array | None]:
-    """Each element's largest jump, or None for an output whose very shape changes."""
+) -> Jumps:
+    """Empty if the model does not run on the moved inputs."""
     gains: dict[str, Array] = {}
     if not any(map(_is_movable, feed.values())):  # Token ids, say: move their embeddings.
         model, gains = _with_gains(graph)
@@ -50,7 +55,10 @@ def jumps(
         feeds += up, down
     # A random operator draws anew on each run of a session.
     batches = [[one] for one in feeds] if runner.is_random else [feeds]
-    results = [result for batch in batches for result in runner.run([model], batch, wanted)]
+    try:
+        results = [result for batch in batches for result in runner.run([model], batch, wanted)]
+    except RunError:
+        return {}
     return {name: _largest_jump([as_array(result[name]) for result in results]) for name in wanted}
 
 

@@ -28,8 +28,9 @@ def as_array(output: Any) -> Array:
     return np.concatenate(parts) if parts else np.zeros(0)
 
 
-def has_nan(array: Array) -> bool:
-    return array.dtype.kind == "f" and math.isnan(array.max(initial=0))
+def has_nan(outputs: Mapping[str, Any]) -> bool:
+    arrays = map(as_array, outputs.values())
+    return any(array.dtype.kind == "f" and math.isnan(array.max(initial=0)) for array in arrays)
 
 
 def why_uninformative(references: Sequence[Array]) -> str | None:
@@ -44,7 +45,7 @@ def why_uninformative(references: Sequence[Array]) -> str | None:
         return f"the original's is {'empty' if is_empty else 'not finite'} on every input tried"
     first, *others = usable
     if others:
-        varies = not all(np.array_equal(first, other, has_nan(first)) for other in others)
+        varies = not all(np.array_equal(first, other, first.dtype.kind == "f") for other in others)
     else:
         varies = (first != first.flat[0]).any()
     return None if varies else "the original's is constant on every input tried"

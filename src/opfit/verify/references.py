@@ -34,9 +34,6 @@ class References:
         self.feeds.append(feed)
         self.outputs.append(outputs)
 
-    def has_nan(self, index: int) -> bool:
-        return any(has_nan(as_array(output)) for output in self.outputs[index].values())
-
 
 def gather(
     session: Session,
@@ -102,7 +99,7 @@ def _probe_count(graph: Graph) -> int:
 
 def _suffices(found: References) -> bool:
     """Whether some probe ran without NaN, and every output tells something."""
-    if all(map(found.has_nan, range(found.samples, len(found.feeds)))):
+    if all(map(has_nan, found.outputs[found.samples :])):
         return False
     by_output = zip(*(outputs.values() for outputs in found.outputs))
     return not any(why_uninformative([as_array(each) for each in all_]) for all_ in by_output)

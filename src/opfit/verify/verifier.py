@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-
-from msgspec.structs import replace
 
 from opfit import limits
 from opfit.analysis.work import byte_count
@@ -15,32 +12,19 @@ from opfit.graph.ir import BFLOAT16, FLOAT16, Array, Graph
 from opfit.graph.load import Model
 from opfit.graph.runtime import RunError
 from opfit.graph.schemas import split_op
-from opfit.results.verification import EXACT_DB, OutputCheck, Verification
+from opfit.results.verification import OutputCheck, Verification
 from opfit.verify.execution import Runnable, Runner, Tensors
-from opfit.verify.jitter import jumps
+from opfit.verify.jitter import Jumps, jumps
 from opfit.verify.outputs import (
     COARSE_FLOOR,
     FLOAT_FLOOR,
-    as_array,
-    check_output,
-    why_uninformative,
 )
 from opfit.verify.probes import Prober
 from opfit.verify.references import References, gather
+from opfit.verify.standard import Standard
 
 _QUANTIZED_MARKS = ("Quantize", "Dequantize", "QLinear", "Integer", "NBits", "QGemm", "QAttention")
 _MAX_NAMES_SHOWN = 3
-
-
-@dataclass(slots=True)
-class _Reference:
-    """What the stages are held against."""
-
-    model: Runnable
-    graph: Graph
-    outputs: list[Tensors]
-    jumps: dict[int, dict[str, Array | None]] = field(default_factory=dict)
-    """By feed, once a mismatch there has called for them."""
 
 
 class Verifier:
@@ -56,22 +40,23 @@ class Verifier:
         self._notes = list(model.notes)
         samples = () if samples is None else samples
         runnable, self._found = self._run_original(model, samples)
-        self._original = _Reference(runnable, graph, self._found.outputs)
         if self._runner.is_random and self._found.refusals:  # Those runs drew numbers too.
-            self._original.outputs = self._run([runnable])
+            self._found.outputs = self._run([runnable])
+        self._graph = graph
+        self._original = self._standard(runnable, graph, self._found.outputs)
         self._notes += self._limitations(len(samples))
 
     @property
     def feeds(self) -> list[Tensors]:
         """The model's inputs, less those pinned: the user's samples first, then the probes."""
-        names = self._original.graph.inputs
+        names = self._graph.inputs
         return [{name: feed[name] for name in names} for feed in self._found.feeds]
 
     @property
     def references(self) -> list[Tensors]:
         """The original's outputs for each of `feeds`."""
-        names = self._original.graph.outputs
-        return [{name: outputs[name] for name in names} for outputs in self._original.outputs]
+        names = self._graph.outputs
+        return [{name: outputs[name] for name in names} for outputs in self._found.outputs]
 
     def compare(
         self, stages: Sequence[Path | Graph], reference: Graph | None = None
@@ -81,12 +66,12 @@ class Verifier:
         try:
             against = self._original
             if reference:
-                against = _Reference(reference, reference, self._run([reference]))
+                against = self._standard(reference, reference, self._run([reference]))
             results = self._run(stages)
         except RunError as error:
             failure: str | None = f"onnxruntime cannot run the result: {error}"
         else:
-            checks = [self._check(name, against, results) for name in self._names]
+            checks = [against.check(name, results) for name in self._names]
             differences = (
                 f"Output {check.name!r} differs from the original's: {check.detail}."
                 for check in checks
@@ -141,54 +126,12 @@ class Verifier:
         feeds = [feed | self._pinned for feed in self._found.feeds]
         return self._runner.run(stages, feeds, dict.fromkeys(self._names))
 
-    def _check(self, name: str, against: _Reference, results: Sequence[Tensors]) -> OutputCheck:
-        """One output on all feeds: the first mismatch, or else the weakest match."""
-        checks = []
-        for index, result in enumerate(results):
-            check = self._check_on(index, name, against, as_array(result[name]))
-            if check.outcome == "mismatch":
-                samples = self._found.samples
-                feed = f"sample {index}" if index < samples else f"probe {index - samples}"
-                return replace(check, detail=f"on {feed}, {check.detail}")
-            checks.append(check)
-        matches = [check for check in checks if check.outcome == "match"]
-        if not matches:
-            return checks[0]
-        weakest = min(matches, key=lambda check: (check.sqnr or EXACT_DB, not check.detail))
-        if why := why_uninformative([as_array(outputs[name]) for outputs in against.outputs]):
-            return replace(weakest, outcome="unproven", detail=why)
-        return weakest
+    def _standard(self, model: Runnable, graph: Graph, outputs: list[Tensors]) -> Standard:
+        def jumps_on(index: int) -> Jumps:
+            feed = self._found.feeds[index] | self._pinned
+            return jumps(self._runner, model, graph, feed, self._names, self.floor)
 
-    def _check_on(self, index: int, name: str, against: _Reference, got: Array) -> OutputCheck:
-        expected, found = as_array(against.outputs[index][name]), self._found
-        # Rewrites need not agree on a made-up input for which the original means nothing.
-        out_of_domain = (
-            index >= found.samples
-            and found.has_nan(index)
-            and not all(map(found.has_nan, range(len(found.feeds))))
-        )
-        check = check_output(name, expected, got, self.floor, out_of_domain=out_of_domain)
-        # The coarse floor allows for tipped roundings already.
-        has_slack = self.floor == COARSE_FLOOR and expected.dtype.kind == "f"
-        if check.outcome != "mismatch" or expected.dtype != got.dtype or has_slack:
-            return check
-        if index not in against.jumps:
-            feed = found.feeds[index] | self._pinned
-            try:
-                measured = jumps(
-                    self._runner, against.model, against.graph, feed, self._names, self.floor
-                )
-            except RunError:
-                return check
-            against.jumps[index] = measured
-        noise = against.jumps[index][name]
-        if noise is None:
-            return OutputCheck(name, "unproven", detail="the original's shape hangs on a near-tie")
-        if noise.shape != expected.shape:
-            return check
-        return check_output(
-            name, expected, got, self.floor, out_of_domain=out_of_domain, noise=noise
-        )
+        return Standard(outputs, self._found.samples, self.floor, jumps_on)
 
     def _limitations(self, given: int) -> Iterator[str]:
         if nodes := self._runner.stand_ins.nodes:
