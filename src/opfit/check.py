@@ -21,6 +21,7 @@ from opfit.samples.images import ImageOptions
 from opfit.samples.reader import read_samples
 from opfit.targets.catalog import TargetLike, builtin_names, load_target
 from opfit.targets.judge import Judge
+from opfit.verify.diagnosis import blaming_a_broken_model
 
 
 class Pinning(TypedDict, total=False):
@@ -65,21 +66,23 @@ def check(
 ) -> CheckResult | list[CheckResult]:
     """Judge a model's own nodes on one target, on a list of them, or on all the built-in ones.
 
-    `detailed` results also have the rewrites that cure each cause, and a record of every node.
-    They take longer, so that is the default only where targets are named.
+    `detailed` results have a record of every node and, on named targets, the rewrites that cure
+    each cause. They take longer, so that is the default only where targets are named.
     """
     several = target is None or isinstance(target, list | tuple)
     judges = judges_for(target if several else [target], precision, deny)
     detailed = target is not None if detailed is None else detailed
+    cures = detailed and target is not None
     loaded = load_pinned(model, **pinning)
     graph = loaded.graph
     name = model if isinstance(model, str) else loaded.source.name
-    mark_idioms(graph)
-    mark_pending(graph)
-    results = [
-        _result(name, loaded.node_count, Survey(graph, judge), None, detailed, detailed)
-        for judge in judges
-    ]
+    with blaming_a_broken_model(loaded):
+        mark_idioms(graph)
+        mark_pending(graph)
+        results = [
+            _result(name, loaded.node_count, Survey(graph, judge), None, detailed, cures)
+            for judge in judges
+        ]
     return results if several else results[0]
 
 

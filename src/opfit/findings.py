@@ -4,13 +4,22 @@ from __future__ import annotations
 
 from collections import Counter
 
+from opfit.analysis.pending import would_vanish
 from opfit.graph.ir import Graph, Node
 from opfit.results.check import OBSTACLES, WORST_FIRST, BrokenRule, Cause, Finding
 from opfit.results.placement import Verdict
-from opfit.targets.judge import Breach, Judge
+from opfit.targets.judge import Assessment, Breach, Judge
 
-_EXAMPLES_TO_CURE = 6
+_EXAMPLES_TO_CURE = 4
 """For each cause. They are of different operators, since those need different rewrites."""
+_FOLDS_ONCE_PINNED = Breach(
+    "Shape arithmetic must fold to constants, as it will once the shapes are pinned.",
+    "an open shape",
+    "unknown",
+    "opfit",
+    "inferred",
+)
+_VANISHING = Assessment("unknown", (_FOLDS_ONCE_PINNED,))
 
 
 class Survey:
@@ -18,8 +27,9 @@ class Survey:
 
     def __init__(self, graph: Graph, judge: Judge) -> None:
         self.graph, self.judge = graph, judge
-        self.assessments = {node: judge.assess(node) for node in graph.walk()}
+        self.assessments = {node: self._assess(node) for node in graph.walk()}
         self._flagged = [node for node, found in self.assessments.items() if found.verdict != "ok"]
+        self._urls = {str(source): source.url for source in judge.target.sources.values()}
         self._owners = {
             inner: node
             for node in graph.nodes
@@ -47,11 +57,15 @@ class Survey:
                 groups.setdefault((breach.verdict, breach.rule), []).append((position, breach))
         order = sorted(groups, key=lambda key: (WORST_FIRST.index(key[0]), -len(groups[key])))
         examples = {key: self._examples(groups[key]) if with_cures else [] for key in order}
-        cures = self._cures([node for nodes in examples.values() for node in nodes])
+        cures = self._cures(list({node: None for nodes in examples.values() for node in nodes}))
         return tuple(
             self._cause(groups[key], [cures.get(node, ()) for node in examples[key]])
             for key in order
         )
+
+    def _assess(self, node: Node) -> Assessment:
+        found = self.judge.assess(node)
+        return _VANISHING if found.verdict != "ok" and would_vanish(node) else found
 
     def _finding(self, node: Node) -> Finding:
         found, owner = self.assessments[node], self._owners.get(node)
@@ -75,6 +89,7 @@ class Survey:
             rule=first.rule,
             verdict=first.verdict,
             source=first.source,
+            url=self._urls.get(first.source) or None,
             basis=first.basis,
             ops=tuple(op for op, _ in ops.most_common()),
             seen=tuple(dict.fromkeys(breach.seen for _, breach in group)),

@@ -9,10 +9,9 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from opfit.cli.console import Console, discard_output
-from opfit.cli.failures import explain
+from opfit.cli.failures import BAD_INPUT, explain
 from opfit.cli.parser import build_parser
 from opfit.cli.status import Status
-from opfit.errors import OpfitError
 
 
 def main() -> int:
@@ -38,7 +37,7 @@ def execute(argv: Sequence[str]) -> int:
     except BrokenPipeError:
         discard_output()
         return Status.PIPE_CLOSED
-    except (OpfitError, OSError, MemoryError) as error:
+    except BAD_INPUT as error:
         Console().warn(explain(error, argv))
         return Status.BAD_INPUT
     except Exception as error:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeAlias
 
-from opfit.errors import OpfitError
+from opfit.cli.failures import in_words
 from opfit.progress import Progress
 from opfit.report.json import Unreadable
 from opfit.results.check import CheckResult
@@ -42,7 +42,8 @@ def _start_worker() -> None:
 def _attempt(checker: Checker, model: str) -> Outcome:
     try:
         return checker(model)
-    except OpfitError as error:
-        return Unreadable(model, error.cause, error.next_step)
+    except Exception as error:
+        worded = in_words(error)
+        return Unreadable(model, worded.cause, worded.next_step)
     finally:
         gc.collect()  # The last model's graph, since automatic collection is off.

@@ -90,6 +90,7 @@ def _terminal(stream: TextIO) -> Terminal:
 
 
 def _write(stream: TextIO, text: str) -> None:
-    encoding = stream.encoding or "utf-8"
-    stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+    # What is piped is UTF-8 on any system, as JSON and Markdown must be.
+    encoding = stream.encoding if stream.isatty() else "utf-8"
+    stream.buffer.write(text.encode(encoding, "backslashreplace"))
     stream.flush()

@@ -11,28 +11,43 @@ from opfit.errors import OpfitError
 from opfit.report.document import Block, Command, Paragraph, Span
 
 _SUGGESTION = re.compile(r"Did you mean '([^']+)'\?")
+BAD_INPUT = (OpfitError, OSError, MemoryError)
+"""Any other exception is a fault in opfit."""
 
 
 def explain(error: Exception, argv: Sequence[str]) -> list[Block]:
-    retry = [*(word for word in argv[:1] if word in COMMANDS), "--help"]
+    worded = in_words(error)
+    if isinstance(error, BAD_INPUT):
+        retry = _corrected(worded, argv) or [*(w for w in argv[:1] if w in COMMANDS), "--help"]
+    else:
+        retry = [*argv, "--verbose"]
+    return [
+        *problem(worded.cause, worded.next_step),
+        Command("Try:", shlex.join(["opfit", *retry])),
+    ]
+
+
+def in_words(error: Exception) -> OpfitError:
     match error:
-        case OpfitError(cause=cause, next_step=next_step):
-            retry = _corrected(error, argv) or retry
+        case OpfitError():
+            return error
         case OSError():
             place = f": {str(error.filename)!r}" if error.filename else ""
-            cause = f"{error.strerror or error}{place}."
             next_step = "Check the path, its permissions and the free space on its disk."
+            return OpfitError(f"{error.strerror or error}{place}.", next_step)
         case MemoryError():
-            cause, next_step = "Out of memory.", "Pin smaller shapes, or give fewer samples."
-        case _:
-            cause = f"opfit itself failed: {type(error).__name__}: {error}"
-            next_step = "Please report it, with the traceback that --verbose shows."
-            retry = [*argv, "--verbose"]
-    return [problem(cause, next_step), Command("Try:", shlex.join(["opfit", *retry]))]
+            return OpfitError("Out of memory.", "Pin smaller shapes, or give fewer samples.")
+    return OpfitError(
+        f"opfit itself failed: {type(error).__name__}: {error}",
+        "Please report it, with the traceback that --verbose shows.",
+    )
 
 
-def problem(cause: str, next_step: str) -> Block:
-    return Paragraph([Span("error", "bad"), f": {cause} {next_step}"])
+def problem(cause: str, next_step: str) -> list[Block]:
+    return [
+        Paragraph([Span("error", "bad"), f": {cause}"]),
+        *[Paragraph(next_step)] * bool(next_step),
+    ]
 
 
 def _corrected(error: OpfitError, argv: Sequence[str]) -> list[str] | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from argparse import _ActionsContainer
+from argparse import SUPPRESS, _ActionsContainer
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -39,7 +39,7 @@ def _fit(parser: Parser) -> None:
     _flag(group, "--approximate", "allow rewrites that change values beyond rounding")
     _many(group, "--skip", "REWRITE", "turn a rewrite off; see opfit rewrites")
     _many(group, "--host", "PATTERN", "keep the nodes that match on the host")
-    _many(group, "--cut", "TENSOR", "leave what follows this tensor to the host")
+    _many(group, "--cut", "TENSOR", "put a border here; the lighter side goes to the host")
     _flag(group, "--no-verify", "do not compare the result with the original")
     group = parser.add_argument_group("quantization")
     group.add_argument("--calibration", type=Path, metavar="X", help="quantize, on these samples")
@@ -89,6 +89,10 @@ def _extract(parser: Parser) -> None:
     _pins(parser)
 
 
+def _schema(parser: Parser) -> None:
+    parser.add_argument("schema", type=str.lower, choices=("check", "fit", "ops", "plan", "target"))
+
+
 def _completion(parser: Parser) -> None:
     parser.add_argument("shell", type=str.lower, choices=("bash", "fish", "zsh"))
     parser.add_argument("--line", help="print what may end this command line, not the script")
@@ -102,6 +106,7 @@ COMMANDS: dict[str, tuple[str, str, Callable[[Parser], None]]] = {
     "targets": ("", "list the targets, with source and revision", lambda _: None),
     "rewrites": ("[NAME]", "list and explain the rewrites", _rewrites),
     "extract": ("MODEL NODE [-o FILE]", "save one node as a tiny model for the vendor", _extract),
+    "schema": ("NAME", "print the JSON schema of a result, plan or target", _schema),
     "completion": ("SHELL", "print a completion script for bash, fish or zsh", _completion),
 }
 """Each command's arguments, its summary, and the function that adds its options."""
@@ -109,11 +114,12 @@ COMMANDS: dict[str, tuple[str, str, Callable[[Parser], None]]] = {
 
 def build_parser() -> Parser:
     parser = Parser(prog="opfit", usage="opfit COMMAND [options]", epilog=_EPILOG)
-    parser.description = opfit.__doc__
+    listed = "".join(f"\n  {name:12}{summary}" for name, (_, summary, _) in COMMANDS.items())
+    parser.description = f"{opfit.__doc__}\n\ncommands:{listed}"
     parser.add_argument("--version", action="version", version=f"opfit {opfit.__version__}")
-    commands = parser.add_subparsers(title="commands", dest="command", metavar="", prog="opfit")
+    commands = parser.add_subparsers(dest="command", help=SUPPRESS, prog="opfit")
     for name, (arguments, summary, add_options) in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        command = commands.add_parser(name, description=f"{summary.capitalize()}.")
         command.usage = " ".join(filter(None, ("opfit", name, arguments, "[options]")))
         add_options(command)
         _choice(command, "--format", ("text", "json", "markdown"), "what to print", "text")

@@ -9,6 +9,8 @@ from typing import Any, NoReturn
 
 from opfit.errors import OpfitError, suggest
 
+_REQUIRED = "the following arguments are required:"
+
 
 class Parser(ArgumentParser):
     def __init__(self, **settings: Any) -> None:
@@ -20,6 +22,10 @@ class Parser(ArgumentParser):
     def options(self) -> dict[str, Action]:
         return {flag: action for action in self._actions for flag in action.option_strings}
 
+    @property
+    def positionals(self) -> list[Action]:
+        return self._get_positional_actions()
+
     def parse(self, argv: Sequence[str]) -> Namespace:
         """Options and positional arguments may come in any order after the command."""
         name, *words = argv or ["--help"]
@@ -27,7 +33,7 @@ class Parser(ArgumentParser):
             self.parse_args([name])  # Exits: for --help and --version, or with an error.
         command = self.commands[name]
         command._refuse_unknown_options(words)
-        return command.parse_intermixed_args(words, Namespace(command=name))
+        return command.parse_intermixed_args(words, Namespace(command=name, argv=argv))
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         if self.commands:
@@ -35,7 +41,7 @@ class Parser(ArgumentParser):
         return super().parse_known_args(args, namespace)
 
     def error(self, message: str) -> NoReturn:
-        message = message.removeprefix("argument ").replace("the following arguments", "these")
+        message = message.removeprefix("argument ").replace(_REQUIRED, "missing")
         raise OpfitError(f"{message[0].upper()}{message[1:]}.", "")
 
     def _check_value(self, action: Action, value: Any) -> None:

@@ -69,8 +69,8 @@ def quantization(report: Quantization, verbose: bool) -> Iterator[Block]:
         facts.append(("Raised", names(raised, limit, None if verbose else 66)))
     facts += [("Mended", note) for note in report.notes if verbose]
     for layer in report.blamed[:limit]:
-        share = f" ({layer.op}, {layer.precision}), {percent(layer.share)} of the error: "
-        facts.append(("To blame", [Span(layer.name, "name"), share, layer.reason]))
+        cost = f" ({layer.op}, {layer.precision}), {percent(layer.share)} of the error: "
+        facts.append(("To blame", [Span(layer.name, "name"), cost, layer.reason]))
     if facts:
         yield Facts(facts)
 
@@ -78,8 +78,8 @@ def quantization(report: Quantization, verbose: bool) -> Iterator[Block]:
 def dump_comparison(comparison: DumpComparison, verbose: bool) -> Iterator[Block]:
     tensors, first = comparison.tensors, comparison.first_departure
     if first:
-        where = [Span(first.layer, "name"), f" ({first.op})"]
-        yield Heading(["The board first ", Span("departs", "bad"), " at ", *where])
+        layer = Span(first.layer, "name")
+        yield Heading(["The board first ", Span("departs", "bad"), " at ", layer, f" ({first.op})"])
     else:
         agreed = f" with the emulation on {counted(len(tensors), 'tensor')}"
         yield Heading(["The board ", Span("agrees", "good"), agreed])

@@ -5,30 +5,40 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from opfit.report.document import Block, Facts, Heading, Paragraph, Span, Table, Text, names
-from opfit.report.figures import TONES, figures, obstacle_ops, share, stage_table, standing
+from opfit.report.figures import (
+    TONES,
+    figure_facts,
+    figures,
+    obstacle_ops,
+    share,
+    stage_table,
+    standing,
+)
 from opfit.report.units import byte_size, counted, some
-from opfit.results.check import Cause, CheckResult
+from opfit.results.check import OBSTACLES, Cause, CheckResult
 
 _CAUSES_SHOWN = 4
 _STAGES_SHOWN = 4
-_LINE = 66
+_NOTES_SHOWN = 1
+_LINE = 72
 """What is left of 80 columns beside a label."""
 
 
 def detail(result: CheckResult, verbose: bool) -> Iterator[Block]:
     yield Heading([f"{result.model} on {result.target} ({result.precision}): ", standing(result)])
-    yield Facts([(f.label, [Span(f.value, "strong"), "  ", f.remark]) for f in figures(result)])
-    if verbose or len(result.placement.stages) > 1:
+    yield figure_facts(figures(result))
+    if verbose or (len(result.placement.stages) > 1 and not result.open_inputs):
         yield stage_table(result.placement, None if verbose else _STAGES_SHOWN)
     yield from causes(result, verbose)
-    if verbose and result.notes:
-        yield Facts([("note", note) for note in result.notes])
+    if notes := result.notes if verbose else result.notes[:_NOTES_SHOWN]:
+        yield Facts([("note", note) for note in notes])
 
 
-def causes(result: CheckResult, verbose: bool, limit: int = _CAUSES_SHOWN) -> Iterator[Block]:
-    shown = result.causes if verbose else result.causes[:limit]
+def causes(result: CheckResult, verbose: bool) -> Iterator[Block]:
+    shown = result.causes if verbose else _leading(result.causes)
     yield from (_cause(result, cause, verbose) for cause in shown)
-    if rest := result.causes[len(shown) :]:
+    if len(shown) < len(result.causes):
+        rest = [cause for cause in result.causes if cause not in shown]
         ops = dict.fromkeys(op for cause in rest for op in cause.ops)
         more = f"{counted(len(rest), 'more cause')} ({some(ops, 3)}): add --verbose."
         yield Paragraph(Span(more, "dim"))
@@ -43,6 +53,19 @@ def comparison(results: Sequence[CheckResult], verbose: bool) -> Iterator[Block]
     yield Paragraph(Span("share: of the multiply-adds, on the accelerator, before any fit.", "dim"))
 
 
+def _leading(all_causes: Sequence[Cause]) -> list[Cause]:
+    """The first few causes, passing over those that name no new node if there are too many."""
+    if len(all_causes) <= _CAUSES_SHOWN:
+        return list(all_causes)
+    shown: list[Cause] = []
+    named: set[int] = set()
+    for cause in all_causes:
+        if len(shown) < _CAUSES_SHOWN and not named.issuperset(cause.findings):
+            shown.append(cause)
+            named.update(cause.findings)
+    return shown
+
+
 def _row(result: CheckResult, verbose: bool) -> Sequence[Text]:
     placement = result.placement
     return (
@@ -51,21 +74,22 @@ def _row(result: CheckResult, verbose: bool) -> Sequence[Text]:
         share(placement),
         byte_size(placement.border_bytes),
         Span(f"{result.obstacles:,}", standing(result).tone),
-        some(obstacle_ops(result), None if verbose else 3, width=None if verbose else 25),
+        some(obstacle_ops(result), None if verbose else 3, width=None if verbose else 22),
     )
 
 
 def _cause(result: CheckResult, cause: Cause, verbose: bool) -> Facts:
     nodes = [result.findings[position].node for position in cause.findings]
     limit, width = (None, None) if verbose else (3, _LINE)
-    rows: list[tuple[str, Text]] = [("rule", cause.rule)]
-    if cause.seen:
-        rows.append(("seen", some(cause.seen, limit, width, separator="; ")))
-    rows.append(("at", names(nodes, limit, width)))
-    if cause.cures is not None:
-        rows.append(("cure", names(cause.cures) or "none known"))
+    seen = some(cause.seen, limit, width, separator="; ")
+    rows: list[tuple[str, Text]] = [
+        ("rule", [f"{cause.rule} Seen: ", Span(seen, "strong")]),
+        ("at", names(nodes, limit, width)),
+    ]
+    if cause.cures or (cause.cures is not None and cause.verdict in OBSTACLES):
+        rows.append(("cure", names(cause.cures or (), None, width) or "none known"))
     if verbose:
-        rows.append(("from", f"{cause.source} ({cause.basis})"))
+        rows.append(("from", f"{cause.source}, {cause.basis}. {cause.url or ''}"))
     title = f": {counted(len(nodes), 'node')}, {some(cause.ops, None if verbose else 4)}"
     return Facts(rows, [Span(cause.verdict, TONES[cause.verdict]), title])
 
@@ -77,6 +101,6 @@ def open_shapes(result: CheckResult) -> Iterator[Block]:
                 Span("Open shapes", "caution"),
                 " (",
                 *names(result.open_inputs, 3),
-                "): figures are estimates until you pin them with --shape, --dim or --inputs.",
+                "): pin them with --shape, --dim or --inputs, for exact figures and cures.",
             ]
         )

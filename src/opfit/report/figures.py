@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from opfit.report.document import Span, Table, Text, Tone
+from opfit.report.document import Facts, Span, Table, Text, Tone
 from opfit.report.units import byte_size, counted, percent, work
 from opfit.results.check import OBSTACLES, CheckResult
 from opfit.results.placement import Placement, Verdict
@@ -31,7 +31,8 @@ def figures(result: CheckResult) -> list[Figure]:
     placement = result.placement
     engines = placement.share_by_engine
     by_engine = ", ".join(f"{name} {percent(share)}" for name, share in engines.items())
-    whole = f"{work(placement.macs)} multiply-adds" if placement.macs else "the nodes"
+    amount = "the" if result.open_inputs else work(placement.macs)
+    whole = f"{amount} multiply-adds" if placement.macs else "the nodes"
     return [
         Figure("Stages", f"{len(placement.stages):,}", _stage_mix(placement)),
         Figure(
@@ -45,7 +46,9 @@ def figures(result: CheckResult) -> list[Figure]:
 
 
 def share(placement: Placement) -> str:
-    return "~" * (placement.estimated and 0 < placement.share < 1) + percent(placement.share)
+    return "~" * (placement.estimated and 0.001 <= placement.share <= 0.999) + percent(
+        placement.share
+    )
 
 
 def tally(result: CheckResult) -> str:
@@ -59,6 +62,8 @@ def standing(result: CheckResult) -> Span:
         return Span(f"{counted(result.obstacles, 'node')} in the way", "bad")
     if unknown := result.verdicts.get("unknown"):
         return Span(f"{counted(unknown, 'node')} undecided", "caution")
+    if hosted := sum(stage.nodes for stage in result.placement.stages if stage.device == "host"):
+        return Span(f"{counted(hosted, 'node')} on the host", "caution")
     return Span("nothing in the way", "good")
 
 
@@ -77,6 +82,16 @@ def ranking(results: Sequence[CheckResult]) -> list[int]:
         return mostly_host, len(placement.stages), -placement.share, results[index].obstacles
 
     return sorted(range(len(results)), key=merit)
+
+
+def figure_facts(found: Sequence[Figure]) -> Facts:
+    width = max(len(figure.value) for figure in found)
+    return Facts(
+        [
+            (f.label, [Span(f.value, "strong"), " " * (width + 2 - len(f.value)), f.remark])
+            for f in found
+        ]
+    )
 
 
 def stage_table(placement: Placement, limit: int | None = None) -> Table:

@@ -19,7 +19,7 @@ from opfit.report.document import (
     names,
 )
 from opfit.report.figures import figures, stage_table
-from opfit.report.units import counted, some
+from opfit.report.units import counted, percent, some
 from opfit.results.fit import FitResult
 
 _ROWS_SHOWN = 4
@@ -37,15 +37,15 @@ def summary(result: FitResult, verbose: bool) -> Iterator[Block]:
     yield from verification(result, verbose)
     if result.quantization:
         yield from quantization(result.quantization, verbose)
-    if result.failure:
-        yield Paragraph(Span(result.failure, "bad"))
+    if not result.fits:
+        yield explanation(result)
     if result.directory:
         yield Paragraph(["Wrote ", Span(result.directory, "name"), ", with report.html."])
 
 
 def next_step(result: FitResult) -> Block:
-    is_command = result.next_step.startswith("opfit ")
-    return Command("Next:", result.next_step) if is_command else Paragraph(result.next_step)
+    step = result.next_step
+    return Command("Next:", step) if step.startswith("opfit ") else Paragraph(f"Next: {step}")
 
 
 def outcome(result: FitResult) -> Span:
@@ -53,12 +53,24 @@ def outcome(result: FitResult) -> Span:
         return Span("failed", "bad")
     if result.fits:
         return Span("fits", "good")
-    stages = counted(len(result.after.placement.stages), "stage")
-    return Span(f"runs in {stages}, short of a fit", "caution")
+    return Span("runs, but falls short of a fit", "caution")
+
+
+def explanation(result: FitResult) -> Block:
+    """Why the outcome is what it is."""
+    if result.failure:
+        return Paragraph(Span(result.failure, "bad"))
+    placement = result.after.placement
+    stages = counted(placement.accelerator_stages, "accelerator stage")
+    state = f"{percent(placement.share)} of the work runs in {stages}, with {growth(result)}."
+    bar = " A fit is one such stage, at most 1% on the host, and at most 25% more work."
+    return Paragraph(state + bar * (not result.fits))
 
 
 def growth(result: FitResult) -> str:
-    return f"fit changed the multiply-adds by {result.work_growth:+.1%}"
+    change = round(result.work_growth, 3)
+    amount = f"{abs(change):.1%} {'more' if change > 0 else 'fewer'}" if change else "as many"
+    return f"{amount} multiply-adds {'than' if change else 'as'} before"
 
 
 def rewrites(result: FitResult, verbose: bool) -> Iterator[Block]:
@@ -81,14 +93,14 @@ def rewrites(result: FitResult, verbose: bool) -> Iterator[Block]:
         yield Facts(caveats)
 
 
-def host_nodes(result: FitResult, verbose: bool) -> Iterator[Block]:
+def host_nodes(result: FitResult, verbose: bool, examples: int | None = None) -> Iterator[Block]:
     groups = result.host_nodes if verbose else result.host_nodes[:_ROWS_SHOWN]
     rows: list[tuple[str, Text]] = []
     for group in groups:
         ops = some(group.ops, None if verbose else 3)
         rows.append((counted(len(group.nodes), "node"), f"{ops}: {group.reason}"))
         if verbose:
-            rows.append(("", names(group.nodes, 20)))
+            rows.append(("", names(group.nodes, examples)))
     if rest := len(result.host_nodes) - len(groups):
         rows.append(("", Span(f"{counted(rest, 'more reason')}: add --verbose.", "dim")))
     if rows:

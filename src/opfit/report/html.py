@@ -10,7 +10,7 @@ import opfit
 from opfit.errors import OpfitError
 from opfit.report import accuracy, fit_summary, matrix, page_data
 from opfit.report.check_summary import open_shapes
-from opfit.report.document import Block, Facts, Paragraph, Text
+from opfit.report.document import Block, Facts, Text
 from opfit.report.figures import Figure, figures, ranking, stage_table, standing
 from opfit.report.markup import Content, Html, block, inline, tag
 from opfit.report.units import counted
@@ -55,9 +55,10 @@ def write_report(
 
 def _fit(result: FitResult) -> Iterator[Html]:
     heading: Text = [f"{_short(result.model)} on {result.target}: ", fit_summary.outcome(result)]
-    failure = [Paragraph(result.failure)] if result.failure else []
     context = f"fit · {result.model} · {result.precision}"
-    yield _header(context, heading, [*failure, fit_summary.next_step(result)])
+    yield _header(
+        context, heading, [fit_summary.explanation(result), fit_summary.next_step(result)]
+    )
     changed = map(_tile, figures(result.after), figures(result.before))
     yield tag("div.tiles", changed, map(_tile, accuracy.accuracy_figures(result)))
     labels = ("As given", "After fit")
@@ -67,8 +68,11 @@ def _fit(result: FitResult) -> Iterator[Html]:
         errors = page_data.layer_errors(report) if report.layers else None
         tables = map(block, accuracy.quantization(report, verbose=True))
         yield _section("Quantization", tag("div", id="plot") if errors else "", tables)
-    placed = [stage_table(result.after.placement), *fit_summary.host_nodes(result, verbose=True)]
-    yield from _blocks("Stages", placed, hint=fit_summary.growth(result))
+    placed = [
+        stage_table(result.after.placement),
+        *fit_summary.host_nodes(result, True, examples=2),
+    ]
+    yield from _blocks("Stages", placed)
     yield from _blocks("Rewrites", fit_summary.rewrites(result, verbose=True))
     yield from _blocks("Verification", accuracy.verification(result, verbose=True))
     yield from _data(labels, (result.before, result.after), paired=True, errors=errors)
@@ -89,7 +93,8 @@ def _checks(results: Sequence[CheckResult]) -> Iterator[Html]:
         yield from _blocks("Notes", [Facts([("Note", note)]) for note in first.notes])
     else:
         clear = sum(standing(result).tone == "good" for result in results)
-        heading = f"{subject}: nothing in the way on {clear} of {len(results)}"
+        total = counted(len(results), "check" if len(models) > 1 else "target")
+        heading = f"{subject}: nothing in the way on {clear} of {total}"
         yield _header(context, heading, open_shapes(first))
         hint = "Before any rewriting. Choose a row to explore it below."
         yield _section("Targets", matrix.target_table(results, labels), hint=hint)
@@ -107,7 +112,7 @@ def _header(context: str, heading: Text, blocks: Iterable[Block]) -> Html:
 def _tile(figure: Figure, before: Figure | None = None) -> Html:
     changed = before and before.value != figure.value
     earlier = tag("span.before", f"{before.value} → ") if before and changed else ""
-    value = tag("dd", earlier, figure.value)
+    value = tag("dd", earlier, tag("b", figure.value))
     return tag("dl.tile", tag("dt", figure.label), value, tag("dd.hint", figure.remark))
 
 
@@ -124,10 +129,10 @@ def _section(title: str, *content: Content, hint: str = "", controls: str = "") 
     return tag("section", head, content)
 
 
-def _blocks(title: str, blocks: Iterable[Block], hint: str = "") -> Iterator[Html]:
+def _blocks(title: str, blocks: Iterable[Block]) -> Iterator[Html]:
     """A section, unless it would be empty."""
     if content := list(map(block, blocks)):
-        yield _section(title, content, hint=hint)
+        yield _section(title, content)
 
 
 def _data(

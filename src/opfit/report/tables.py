@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from opfit.report.document import (
     Block,
@@ -19,10 +19,12 @@ from opfit.report.document import (
     names,
 )
 from opfit.report.figures import TONES
-from opfit.report.units import counted, some
+from opfit.report.units import counted
 from opfit.results.targets import OperatorInfo, TargetInfo
 
 ByTarget: TypeAlias = Mapping[str, Sequence[OperatorInfo]]
+Rows: TypeAlias = list[tuple[str, Text]]
+_Content = TypeVar("_Content")
 
 
 def target_list(targets: Sequence[TargetInfo], verbose: bool) -> Iterator[Block]:
@@ -36,15 +38,16 @@ def target_list(targets: Sequence[TargetInfo], verbose: bool) -> Iterator[Block]
         sharing: dict[str, list[str]] = {}
         for t in targets:
             sharing.setdefault(f"{t.source} ({t.revision})", []).append(t.name)
-        sources = [(some(users, 1), source) for source, users in sharing.items()]
-        yield Facts(sources, "Sources")
+        yield Items(
+            [[*names(users), f": {source}"] for source, users in sharing.items()], "Sources"
+        )
     yield Command("Next:", "opfit check model.onnx")
 
 
 def operator_lists(found: ByTarget, verbose: bool) -> Iterator[Block]:
     if verbose:
         for target, infos in found.items():
-            yield from (_detail(info, [target], verbose) for info in infos)
+            yield from (Facts(_about(info, verbose), _title(info.name, [target])) for info in infos)
     elif len(found) > 1:
         for target, infos in found.items():
             yield Heading(f"{target}: {counted(len(infos), 'operator')}")
@@ -57,25 +60,29 @@ def operator_lists(found: ByTarget, verbose: bool) -> Iterator[Block]:
     yield Command("Next:", "opfit ops Conv")
 
 
-def one_operator(found: ByTarget, name: str, verbose: bool) -> Iterator[Block]:
-    """The operator on each target. Targets that agree on it share an entry."""
-    alike: dict[str, tuple[OperatorInfo, list[str]]] = {}
-    for target, infos in found.items():
-        for info in infos:
-            alike.setdefault(repr(_detail(info, [], verbose)), (info, []))[1].append(target)
-    yield from (_detail(info, targets, verbose) for info, targets in alike.values())
+def one_operator(found: ByTarget, verbose: bool) -> Iterator[Block]:
+    """The operator on each target. Where a vendor's targets differ, only the difference."""
+    infos = [info for infos in found.values() for info in infos]
+    variants: dict[tuple[str, str], list[tuple[Rows, list[str]]]] = {}
+    for info in infos:
+        _share(variants.setdefault((info.name, info.url), []), _about(info, verbose), info.target)
+    for (name, _), ((base, first), *others) in variants.items():
+        yield Facts(base, _title(name, first))
+        for rows, targets in others:
+            changes = [row for row in rows if row not in base]
+            changes += [("lifted", text) for label, text in base if _is_lifted(label, text, rows)]
+            yield Facts(changes, [*_title(name, targets), f": as on {first[0]}, but"])
     if lacking := [target for target, infos in found.items() if not infos]:
         yield Paragraph([Span("Not in the table", "bad"), f" of {', '.join(lacking)}."])
-    urls = {url: None for info, _ in alike.values() for url in info.onnx_urls}
-    if urls:
-        yield Facts([("ONNX", url) for url in urls])
-    yield Command("Next:", f"opfit rewrites {name}")
+    if urls := {url: None for info in infos for url in info.onnx_urls}:
+        yield Items(list(urls), "In ONNX")
+    if ops := [op for info in infos for op in info.onnx if op.isidentifier()]:
+        yield Command("Next:", f"opfit rewrites {ops[0]}")
 
 
 def search_results(found: ByTarget, search: str, verbose: bool) -> Iterator[Block]:
     """Each sentence that holds the text, with the operators that it is about."""
-    if not any(found.values()):
-        yield Paragraph(f"No name, limit or note holds {search!r}.")
+    shared: list[tuple[list[Text], list[str]]] = []
     for target, infos in found.items():
         about: dict[str, list[str]] = {}
         for info in infos:
@@ -83,16 +90,36 @@ def search_results(found: ByTarget, search: str, verbose: bool) -> Iterator[Bloc
             hits = [text for text in sentences if search.casefold() in text.casefold()]
             for text in hits or [""]:
                 about.setdefault(text, []).append(info.name)
-        if about:
-            items: list[Text] = [
-                [*names(ops, None if verbose else 4), f": {text}" * bool(text)]
-                for text, ops in about.items()
-            ]
-            yield Items(items, Span(target, "strong"))
+        items: list[Text] = [
+            [*names(ops, None if verbose else 6), f": {text}" * bool(text)]
+            for text, ops in about.items()
+        ]
+        if items:
+            _share(shared, items, target)
+    yield from (Items(items, Span(", ".join(targets), "strong")) for items, targets in shared)
+    if not shared:
+        yield Paragraph(f"No name, limit or note holds {search!r}.")
 
 
-def _detail(info: OperatorInfo, targets: Sequence[str], verbose: bool) -> Facts:
-    rows: list[tuple[str, Text]] = [("precisions", _support(info))]
+def _share(entries: list[tuple[_Content, list[str]]], content: _Content, target: str) -> None:
+    """Add an entry for a target, or add the target to an entry that says the same."""
+    for known, targets in entries:
+        if known == content:
+            targets.append(target)
+            return
+    entries.append((content, [target]))
+
+
+def _is_lifted(label: str, text: Text, rows: Rows) -> bool:
+    return label.startswith(("limit", "else")) and (label, text) not in rows
+
+
+def _title(name: str, targets: Sequence[str]) -> list[str | Span]:
+    return [Span(name, "strong"), f" on {', '.join(targets)}"]
+
+
+def _about(info: OperatorInfo, verbose: bool) -> Rows:
+    rows: Rows = [("precisions", _support(info))]
     taken_from = ", ".join([*info.onnx, *(f"the idiom {name}" for name in info.idioms)])
     if taken_from != info.name or info.when:
         rows.append(
@@ -109,11 +136,11 @@ def _detail(info: OperatorInfo, targets: Sequence[str], verbose: bool) -> Facts:
         rows.append(("versions", ", ".join(map(str, info.versions))))
     for limit in info.limits:
         source = Span(f" {limit.source}, {limit.basis}." * verbose, "dim")
-        label = "limit" if limit.verdict == "unsupported" else f"or {limit.verdict}"
+        label = "limit" if limit.verdict == "unsupported" else f"else {limit.verdict}"
         rows.append((label, [limit.rule, source]))
     rows += [("note", note) for note in info.notes]
     rows.append(("source", info.url or info.source))
-    return Facts(rows, [Span(info.name, "strong"), f" on {', '.join(targets)}"])
+    return rows
 
 
 def _support(info: OperatorInfo) -> Text:

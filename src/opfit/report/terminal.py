@@ -33,6 +33,8 @@ _SGR: dict[Tone, str] = {
 }
 _GAP = "  "
 _NARROWEST_COLUMN = 20
+_PIECES = re.compile(r" +|--[a-z-]+ [^ ]*[=A-Z][^ ]*|[^ ]+")
+"""Spaces and words. An option and its value count as one word."""
 
 
 class Terminal(NamedTuple):
@@ -106,9 +108,7 @@ def _wrap(text: Sequence[Span], width: int) -> Iterator[list[Span]]:
 
 def _words(text: Sequence[Span]) -> Iterator[tuple[list[Span], list[Span]]]:
     """Each word with the space before it. A word may change tone midway."""
-    pieces = (
-        Span(piece, span.tone) for span in text for piece in re.findall(" +|[^ ]+", span.text)
-    )
+    pieces = (Span(piece, span.tone) for span in text for piece in _PIECES.findall(span.text))
     space: list[Span] = []
     for is_space, run in groupby(pieces, lambda piece: piece.text.startswith(" ")):
         if is_space:

@@ -42,6 +42,7 @@ class Cause(Struct, frozen=True):
     rule: str
     verdict: Verdict
     source: str
+    url: str | None
     basis: str
     ops: tuple[str, ...]
     seen: tuple[str, ...]

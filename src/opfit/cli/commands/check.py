@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from opfit.check import check, judges_for
-from opfit.cli.batch import Outcome, check_each
+from opfit.cli.batch import Checker, Outcome, check_each
 from opfit.cli.console import Console
 from opfit.cli.failures import problem
 from opfit.cli.gates import failed_gates, gate_blocks, has_gates
@@ -40,7 +40,7 @@ def execute(options: Namespace, console: Console) -> Status:
     console.show(CheckReport(1, results, errors, failures), _blocks(by_model, failures, options))
     if errors:
         retry = _command("check", errors[0].model, options.target or (), options)
-        problems = (problem(f"{error.model}: {error.cause}", error.next_step) for error in errors)
+        problems = (block for error in errors for block in problem(_cause(error), error.next_step))
         console.warn([*problems, Command("Then:", retry)])
         return Status.BAD_INPUT
     refused = options.target and any(_is_refused(result, options) for result in results)
@@ -48,9 +48,10 @@ def execute(options: Namespace, console: Console) -> Status:
 
 
 def _outcomes(options: Namespace, console: Console) -> list[Outcome]:
-    checker = partial(
+    targets: list[str] | None = options.target
+    checker: Checker = partial(
         check,
-        target=options.target,
+        target=targets,
         precision=options.precision,
         deny=options.deny,
         detailed=bool(options.target or options.html),
@@ -60,6 +61,10 @@ def _outcomes(options: Namespace, console: Console) -> list[Outcome]:
         return [checker(options.models[0])]
     judges_for(options.target, options.precision, options.deny)  # A mistake here is no model's.
     return check_each(checker, options.models, console.progress)
+
+
+def _cause(error: Unreadable) -> str:
+    return error.cause if error.model in error.cause else f"{error.model}: {error.cause}"
 
 
 def _is_refused(result: CheckResult, options: Namespace) -> bool:
@@ -90,9 +95,11 @@ def _next_command(by_model: Sequence[list[CheckResult]], options: Namespace) -> 
     best = ranking(results)[0]
     result = results[best]
     target = options.target[best] if options.target else result.target
-    pins = [f"--shape={name}={_to_fill_in(dims)}" for name, dims in result.open_inputs.items()]
-    command = _command("fit" if options.target else "check", result.model, [target], options)
-    return " ".join([command, *map(shlex.quote, pins if options.target else ())])
+    if not options.target:
+        return _command("check", result.model, [target], options)
+    shapes = (f"{name}={_to_fill_in(dims)}" for name, dims in result.open_inputs.items())
+    pins = "".join(f" --shape {shlex.quote(shape)}" for shape in shapes)
+    return _command("fit", result.model, [target], options) + pins
 
 
 def _to_fill_in(dims: Sequence[int | str | None] | None) -> str:

@@ -42,7 +42,8 @@ def _candidates(words: list[str], typed: str) -> Iterable[str]:
         return [*commands, "--help", "--version"]
     if words[0] not in commands:
         return ()
-    flags = commands[words[0]].options
+    command = commands[words[0]]
+    flags = command.options
     if typed.startswith("-"):
         return flags
     action = flags.get(words[-1])
@@ -58,6 +59,5 @@ def _candidates(words: list[str], typed: str) -> Iterable[str]:
             from opfit.rewrites import catalogue  # Late: it imports onnx.
 
             return [rewrite.name for rewrite in catalogue()]
-        case "completion":
-            return _SCRIPTS
-    return action.choices or () if action else ()
+    takers = [action] if action and action.nargs != 0 else command.positionals
+    return [choice for taker in takers for choice in taker.choices or ()]

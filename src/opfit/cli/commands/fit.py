@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import shlex
 from argparse import Namespace
-from itertools import chain
+from collections.abc import Iterator
 
 from msgspec.structs import asdict
 
@@ -13,6 +14,7 @@ from opfit.cli.inputs import pinning
 from opfit.cli.status import Status
 from opfit.errors import OpfitError
 from opfit.fit import fit
+from opfit.report.document import Block, Command
 from opfit.report.fit_summary import next_step, summary
 from opfit.report.json import FitReport
 
@@ -38,8 +40,15 @@ def execute(options: Namespace, console: Console) -> Status:
         **pinning(options),
     )
     failures = tuple(failed_gates(result.after, options))
-    console.show(
-        FitReport(**asdict(result), format=1, failed_gates=failures),
-        chain(summary(result, options.verbose), gate_blocks(failures), [next_step(result)]),
-    )
+    report = FitReport(**asdict(result), format=1, failed_gates=failures)
+    console.show(report, _blocks(report, options))
     return Status.NO if result.failure or failures else Status.DONE
+
+
+def _blocks(report: FitReport, options: Namespace) -> Iterator[Block]:
+    yield from summary(report, options.verbose)
+    yield from gate_blocks(report.failed_gates)
+    if not report.failed_gates or report.failure:
+        yield next_step(report)
+    if (report.failure or report.failed_gates) and not options.verbose:
+        yield Command("For the details:", shlex.join(["opfit", *options.argv, "--verbose"]))

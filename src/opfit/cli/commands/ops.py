@@ -27,7 +27,7 @@ def execute(options: Namespace, console: Console) -> Status:
     if search:
         blocks = tables.search_results(found, search, options.verbose)
     elif name:
-        blocks = tables.one_operator(found, name, options.verbose)
+        blocks = tables.one_operator(found, options.verbose)
     else:
         blocks = tables.operator_lists(found, options.verbose)
     console.show([info for infos in found.values() for info in infos], blocks)

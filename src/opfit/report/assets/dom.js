@@ -25,6 +25,7 @@ const embedded = (id) => JSON.parse(byId(id).textContent);
 const grouped = (number) => number.toLocaleString("en");
 const counted = (count, noun) => `${grouped(count)} ${noun}${count === 1 ? "" : "s"}`;
 const badge = (verdict) => h("span", { class: `badge ${verdict}` }, verdict);
+const nameByItsEnd = (name) => h("code", { class: "tail" }, h("bdi", { dir: "ltr" }, name));
 const swatch = (paint, label) => h("span", { class: "key" }, h("i", { class: paint }), label);
 
 function showTip(event, ...content) {

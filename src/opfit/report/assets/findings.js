@@ -3,7 +3,7 @@
 const CAUSES_PER_PAGE = 40;
 const NODES_PER_PAGE = 8;
 
-function findingList(view, choose) {
+function findingList(view, counterpart, choose) {
   const hidden = new Set();
   const list = h("div", { class: "causes" });
   const search = h("input", {
@@ -25,12 +25,12 @@ function findingList(view, choose) {
 
   function group(summary, nodes, open) {
     const rows = () =>
-      paged(nodes, NODES_PER_PAGE, ({ node, seen }) =>
+      paged(nodes, NODES_PER_PAGE, ({ node, op, seen }) =>
         h(
           "button",
           { class: "row", click: () => choose(view, node) },
-          h("code", {}, node.name),
-          h("span", {}, seen),
+          nameByItsEnd(node.name),
+          h("span", {}, op, seen && seen !== op && ` · ${seen}`),
         ),
       );
     const element = h("details", { class: "cause", open: open ? "" : null });
@@ -43,8 +43,19 @@ function findingList(view, choose) {
       h("span", { class: "head" }, badge(cause.verdict), h("b", {}, cause.ops)),
       h("span", { class: "count" }, counted(nodes.length, "node")),
       h("span", { class: "rule" }, cause.rule),
+      counterpart && !view.fitted && fate(nodes),
     ];
     return group(summary, nodes, open);
+  }
+
+  /** What `fit` made of some findings. */
+  function fate(nodes) {
+    const after = nodes.map(({ node }) => relativesOf(view, node, counterpart));
+    const count = (test) => after.filter((made) => made.some(test)).length;
+    const hosted = count((node) => node.device === "host" && node.verdict !== "ok");
+    const flagged = count((node) => node.verdict !== "ok");
+    const text = hosted ? `${grouped(hosted)} on the host` : flagged ? `${grouped(flagged)} left` : "cured";
+    return h("b", { class: `fate ${flagged ? "caution" : "good"}` }, text);
   }
 
   function refresh() {
@@ -62,7 +73,7 @@ function findingList(view, choose) {
       .filter(({ nodes }) => nodes.length);
     const passing = view.nodes
       .filter((node) => words.length && node.verdict === "ok" && matches(node.name, node.op))
-      .map((node) => ({ node, seen: node.op }));
+      .map((node) => ({ node, op: node.op }));
     const others = [
       h("span", { class: "head" }, badge("ok"), h("b", {}, "Nodes without findings")),
       h("span", { class: "count" }, counted(passing.length, "node")),

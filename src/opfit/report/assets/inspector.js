@@ -16,7 +16,7 @@ function inspector(view, node, counterpart, choose) {
         click: () => choose(owner, other),
       },
       h("b", {}, other.op),
-      h("code", {}, other.name),
+      nameByItsEnd(other.name),
     );
   const neighbours = (nodes, nobody) => {
     const rest = nodes.length - MAX_NEIGHBOURS;
@@ -26,7 +26,7 @@ function inspector(view, node, counterpart, choose) {
       !nodes.length && h("span", { class: "node end" }, nobody),
     ];
   };
-  const relatives = counterpart && relativesOf(view, node, counterpart);
+  const relatives = counterpart && !node.inside && relativesOf(view, node, counterpart);
   return [
     h("h3", {}, node.op, " ", badge(node.verdict)),
     h("code", { class: "full-name" }, node.name),
@@ -66,20 +66,14 @@ function facts(entries) {
 }
 
 function brokenRule({ cause, seen }) {
-  const address = /^https?:\/\/\S+/.exec(cause.source)?.[0];
-  const source = address ? h("a", { href: address, rel: "noreferrer" }, cause.source) : cause.source;
+  const isWeb = /^https?:\/\//.test(cause.url); // A user's target file may give any address.
+  const source = isWeb ? h("a", { href: cause.url, rel: "noreferrer" }, cause.source) : cause.source;
   return h(
     "div",
     { class: `broken ${cause.verdict}` },
     h("p", {}, cause.rule),
     facts({ Seen: seen, Cure: cause.cures, Basis: cause.basis, Source: source }),
   );
-}
-
-function relativesOf(view, node, counterpart) {
-  if (node.inside) return null;
-  if (!view.fitted) return counterpart.byOrigin.get(node.name) ?? [];
-  return node.origins.map((name) => counterpart.byName.get(name)).filter(Boolean);
 }
 
 function lineage(view, node, relatives, card) {

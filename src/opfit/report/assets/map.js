@@ -85,12 +85,14 @@ function intoColumns(nodes) {
   return Array.from({ length: count }, (_, column) => {
     const members = nodes.slice(edge(column), edge(column + 1));
     const heaviest = members.reduce((a, b) => (b.macs > a.macs ? b : a));
+    const chief = members.reduce((a, b) => (rank(b) < rank(a) ? b : a), heaviest);
     return {
       from: members[0].position,
       to: members.at(-1).position + 1,
       macs: members.reduce((sum, node) => sum + node.macs, 0),
       heaviest,
-      chief: members.reduce((a, b) => (rank(b) < rank(a) ? b : a), heaviest),
+      chief,
+      likeChief: members.filter((node) => node.verdict === chief.verdict).length / members.length,
       // One host node in a long accelerator run is what the reader is looking for.
       device: members.some((node) => node.device === "host") ? "host" : "accelerator",
     };
@@ -104,12 +106,16 @@ function lanePaths(columns) {
     collect(outlines, paint, `M${x + inset} ${top}h${1 - 2 * inset}v${height}h${2 * inset - 1}z`);
   const most = Math.max(...columns.map((column) => column.macs));
   const [, tallest] = LANES.work;
-  columns.forEach(({ macs, heaviest, chief, device }, x) => {
+  columns.forEach(({ macs, heaviest, chief, likeChief, device }, x) => {
     const height = Math.max((macs / most) * tallest, 1.5);
     if (macs) add(heaviest.paint, x, [tallest - height, height], gap);
     add(`stage-${device}`, x, LANES.stage);
     add(chief.paint, x, LANES.engine, gap);
-    add(chief.verdict, x, LANES.verdict, gap);
+    // Part of the lane, where only some nodes have the verdict; but never too little to see.
+    const [top, lane] = LANES.verdict;
+    const part = lane * Math.max(likeChief, 0.4);
+    add("ok", x, [top, lane - part], gap);
+    add(chief.verdict, x, [top + lane - part, part], gap);
   });
   return [...outlines].map(([paint, parts]) => h("path", { class: paint, d: parts.join("") }));
 }

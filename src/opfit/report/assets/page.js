@@ -17,7 +17,7 @@ function show(view) {
   for (const control of document.querySelectorAll("[data-view]")) {
     control.setAttribute("aria-current", Number(control.dataset.view) === view.index);
   }
-  fill(byId("findings"), findingList(view, choose));
+  fill(byId("findings"), findingList(view, counterpartOf(view), choose));
 }
 
 function choose(view, node) {

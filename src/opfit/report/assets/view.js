@@ -45,6 +45,13 @@ function breachesOf(view, node) {
   return view.breaches.get(node.inside ? node.name : node) ?? [];
 }
 
+/** What a node became in `fit`, or what it was made from. */
+function relativesOf(view, node, counterpart) {
+  const { name, origins } = node.inside ?? node;
+  if (!view.fitted) return counterpart.byOrigin.get(name) ?? [];
+  return origins.map((origin) => counterpart.byName.get(origin)).filter(Boolean);
+}
+
 function collect(lists, key, item) {
   if (lists.has(key)) lists.get(key).push(item);
   else lists.set(key, [item]);
