@@ -11,26 +11,25 @@ import json
 import multiprocessing
 import os
 import sys
-import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import numpy as np
-import onnx
 import onnxruntime
 import onnxruntime_qnn
+from operator_tests import Trial, trials
 
 import opfit
 from opfit.errors import OpfitError
 from opfit.graph.ir import Array
-from opfit.graph.runtime import RunError, Session
+from opfit.graph.runtime import RunError
 
 SM8650 = 57
 _FATAL_ONLY = 4
@@ -100,41 +99,9 @@ def _mute() -> None:
         os.dup2(null, descriptor)
 
 
-class Case(NamedTuple):
-    name: str
-    op: str
-    model: bytes
-    feeds: dict[str, Array]
-    expected: list[Array]
-
-
-def operator_cases() -> Iterator[Case]:
-    """ONNX's one-node tests on plain tensors: as they are, and with later inputs made constant."""
-    from onnx.backend.test.case.node import collect_testcases
-
-    with warnings.catch_warnings(action="ignore"):
-        tests = collect_testcases(None)
-    for test in tests:
-        graph, (inputs, expected) = test.model.graph, test.data_sets[0]
-        tensors = all(isinstance(x, np.ndarray | np.generic) for x in (*inputs, *expected))
-        if "_expanded" in test.name or len(graph.node) != 1 or not inputs or not tensors:
-            continue
-        op = graph.node[0].op_type
-        feeds = {entry.name: np.asarray(x) for entry, x in zip(graph.input, inputs)}
-        yield Case(test.name, op, test.model.SerializeToString(), feeds, expected)
-        if len(feeds) > 1:
-            first, *others = feeds
-            model = onnx.ModelProto.FromString(test.model.SerializeToString())
-            del model.graph.input[1:]
-            model.graph.initializer.extend(
-                onnx.numpy_helper.from_array(feeds[n], n) for n in others
-            )
-            name = f"{test.name}, constant"
-            yield Case(name, op, model.SerializeToString(), {first: feeds[first]}, expected)
-
-
-def _matches(results: Mapping[str, Array], expected: list[Array]) -> bool:
-    for got, wanted in zip(results.values(), map(np.asarray, expected)):
+def _matches(results: Mapping[str, Array], expected: Mapping[str, Array]) -> bool:
+    for name, wanted in expected.items():
+        got = results[name]
         if np.shape(got) != wanted.shape:
             return False
         if wanted.dtype.kind != "f":
@@ -148,45 +115,46 @@ def _matches(results: Mapping[str, Array], expected: list[Array]) -> bool:
     return True
 
 
-def placement(case: Case) -> str:
-    """One of taken, refused and wrong; or skipped, if onnxruntime's CPU provider fails too."""
+def placement(trial: Trial) -> str:
+    """One of taken, refused and wrong."""
     try:
-        if not _matches(Session(case.model).run(case.feeds), case.expected):
-            return "skipped"
-    except RunError:
-        return "skipped"
-    try:
-        session = HtpSession(case.model)
+        session = HtpSession(trial.model.SerializeToString())
         if not session.whole:
             return "refused"
-        return "taken" if _matches(session.run(case.feeds), case.expected) else "wrong"
+        return "taken" if _matches(session.run(trial.inputs), trial.expected) else "wrong"
     except RunError:
         return "refused"
 
 
-def verdict(case: Case, target: str) -> str:
-    """ "passes" or "fails"; "folds" if `check` finds no node to judge."""
+def verdict(trial: Trial, target: str) -> str:
+    """Either passes or fails; or folds, if `check` finds no node to judge."""
     try:
-        result = opfit.check(onnx.ModelProto.FromString(case.model), target, detailed=False)
+        result = opfit.check(trial.model, target, detailed=False)
     except OpfitError:
         return "fails"
-    if any(finding.verdict in ("wrong", "unsupported") for finding in result.findings):
+    if result.obstacles:
         return "fails"
     return "passes" if any(stage.nodes for stage in result.placement.stages) else "folds"
 
 
-def compare_operators(cases: Mapping[str, Case], placements: Mapping[str, str]) -> None:
+def compare_operators(text: str) -> None:
     """Print the agreement, and the tests that `check` passes though the back end does not."""
     counts: Counter[tuple[str, bool]] = Counter()
-    too_lax, ours = [], 0
-    for name, case in cases.items():
-        if placements[name] == "skipped" or (said := verdict(case, "snpe-htp")) == "folds":
+    too_lax, ours, seen = [], 0, set()
+    for trial in trials(text):
+        model = trial.model.SerializeToString()
+        # A test with one input is the same with its others made constant.
+        if model in seen or (said := verdict(trial, "snpe-htp")) == "folds":
             continue
-        runs = placements[name] == "taken"
+        seen.add(model)
+        outcome = isolated(placement, trial)
+        runs = outcome == "taken"
         counts[said, runs] += 1
         if said == "passes" and not runs:
-            too_lax.append(f"  {name}: {placements[name]}")
-        ours += said == "fails" and runs and verdict(case, "snpe") == "passes"
+            too_lax.append(f"  {trial.name}: {outcome}")
+        ours += said == "fails" and runs and verdict(trial, "snpe") == "passes"
+    if not counts:
+        sys.exit(f"No test has {text!r} in its name.")
     print("| | HTP runs it | HTP refuses it, or is wrong |\n|---|---|---|")
     for said in ("passes", "fails"):
         print(f"| `check` {said} it | {counts[said, True]} | {counts[said, False]} |")
@@ -226,15 +194,12 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("operators").add_argument("ops", nargs="*", help="only these operators")
+    commands.add_parser("operators").add_argument("-k", default="", help="part of a name")
     commands.add_parser("stages").add_argument("folders", nargs="+", type=Path)
     arguments = parser.parse_args()
     if arguments.command == "stages":
         return 0 if compare_stages(arguments.folders) else 1
-    cases = {c.name: c for c in operator_cases() if c.op in (arguments.ops or [c.op])}
-    if not cases:
-        parser.error("ONNX has no tests for those operators")
-    compare_operators(cases, {name: isolated(placement, case) for name, case in cases.items()})
+    compare_operators(arguments.k)
     return 0
 
 

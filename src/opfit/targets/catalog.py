@@ -12,7 +12,7 @@ import msgspec
 from opfit.errors import OpfitError, suggest
 from opfit.results.targets import Limit, OperatorInfo, TargetInfo
 from opfit.targets.files import DATA, Table, credited, merged, mistake, read_table
-from opfit.targets.schema import PAGE, Target, worst
+from opfit.targets.schema import PAGE, Rule, Target, worst
 from opfit.targets.support import support
 from opfit.targets.wording import conditions, sentence
 
@@ -131,7 +131,7 @@ def operators(
     keys = [key for key, operator in target.ops.items() if operator.listed or name or search]
     if name:
         keys = [key for key in keys if name.casefold() in map(str.casefold, names(target, key))]
-    found = [_operator(target, key) for key in keys]
+    found = [operator_info(target, key) for key in keys]
     return [info for info in found if not search or search.casefold() in _text(info).casefold()]
 
 
@@ -146,10 +146,16 @@ def _text(info: OperatorInfo) -> str:
     return "\n".join([info.name, *info.onnx, *info.idioms, info.when, *rules, *info.notes])
 
 
-def _operator(target: Target, key: str) -> OperatorInfo:
+def limit_of(target: Target, rule: Rule) -> Limit:
+    return Limit(sentence(rule), rule.verdict, str(target.sources[rule.source]), rule.basis)
+
+
+def operator_info(target: Target, key: str) -> OperatorInfo:
     operator, onnx = target.ops[key], target.onnx_names(key)
     types = target.types_of(key) or ()
-    supports = {name: support(target, key, name) for name in target.precisions}
+    rows = target.type_rows[operator.rows] if operator.rows else ()
+    is_logic = {row.input for row in rows} == {target.bool_row}
+    supports = {name: support(target, key, name, is_logic) for name in target.precisions}
     verdicts = {name: worst(x.verdict for x in found.limits) for name, found in supports.items()}
     for name, precision in target.precisions.items():
         if "float" in types and precision.float_type not in types:
@@ -165,12 +171,9 @@ def _operator(target: Target, key: str) -> OperatorInfo:
         listed=operator.listed,
         precisions=verdicts,
         engines={name: found.engine for name, found in supports.items() if found.engine},
-        types=() if operator.rows else types,
-        rows=target.type_rows[operator.rows] if operator.rows else (),
-        limits=tuple(
-            Limit(sentence(rule), rule.verdict, str(target.sources[rule.source]), rule.basis)
-            for rule in target.rules_of(key)
-        ),
+        types=() if rows else types,
+        rows=rows,
+        limits=tuple(limit_of(target, rule) for rule in target.rules_of(key)),
         notes=(*why, *operator.notes, *(defect.text for defect in operator.defects)),
         tags=operator.tags,
         versions=operator.versions,

@@ -9,7 +9,8 @@ from opfit.graph.ir import Node
 from opfit.results.placement import Verdict
 from opfit.results.targets import Basis
 from opfit.targets.properties.reading import OPEN, Live, Open, Reader
-from opfit.targets.schema import Conditions, Rule, Target
+from opfit.targets.schema import Conditions, Rule, Scalar, Target
+from opfit.targets.vocabulary import EVIDENCE
 from opfit.targets.wording import sentence, show
 
 NOT_PINNED = "a shape that is not pinned"
@@ -62,6 +63,7 @@ class Check:
         self._rule = rule
         self._read = readers[rule.property]
         self._when = Condition(rule.when, readers)
+        self._readers = readers
         self._sentence = sentence(rule)
         self._source = str(target.sources[rule.source])
 
@@ -94,5 +96,13 @@ class Check:
         values = value if isinstance(value, tuple) else (value,)
         admits = self._rule.admits
         if wrong := tuple(each for each in values if each != OPEN and not admits(each)):
-            return show(wrong)
+            return self._with_evidence(node, wrong)
         return NOT_PINNED if OPEN in values else None
+
+    def _with_evidence(self, node: Node, wrong: tuple[Scalar, ...]) -> str:
+        name = EVIDENCE.get(self._rule.property)
+        value = self._readers[name](node) if name else None
+        if value is None or value == ():
+            return show(wrong)
+        text = f"[{', '.join(map(show, value))}]" if isinstance(value, tuple) else show(value)
+        return f"{name} {text}" if isinstance(wrong[0], bool) else f"{show(wrong)} ({name} {text})"

@@ -43,8 +43,8 @@ ATTRIBUTES: dict[str, type] = {
     **dict.fromkeys(_words("alpha beta constant_value max min"), float),
     **dict.fromkeys(
         _words(
-            "approximate coordinate_transformation_mode direction mode nearest_mode padding_mode "
-            "reduction"
+            "approximate coordinate_transformation_mode direction equation mode nearest_mode "
+            "padding_mode reduction"
         ),
         str,
     ),
@@ -112,6 +112,7 @@ TERMS: dict[str, Term] = {
     "spatial_sizes": Term("each spatial size", int),
     "takes_whole_axis": Term("k must be the whole length of the axis", bool),
     # Data movement.
+    "perm": Term("each entry of the permutation", int),
     "moves_batch": Term("the permutation must move axis 0", bool),
     "steps": Term("each step", int),
     "pads": Term("each padding width", int),
@@ -141,3 +142,15 @@ TERMS: dict[str, Term] = {
     "weight_type": Term("the second input's quantized type", ELEMENT_TYPES),
     "symmetric_weights": Term("the second input must be quantized symmetrically", bool),
 }
+
+EVIDENCE = {
+    **dict.fromkeys(("lone_indices", "matrix_product", "repeated_indices"), "equation"),
+    **dict.fromkeys(("exact_scales", "scales_space_only", "scaling", "whole_scales"), "scales"),
+    **dict.fromkeys(("long_axes", "reduces", "spatial_coverage"), "axes"),
+    **dict.fromkeys(("centred_padding", "padded_axes"), "pads"),
+    "axis_is_minus_rank": "axis",
+    "kernel_shape_agrees": "kernel",
+    "moves_batch": "perm",
+    "takes_whole_axis": "k",
+}
+"""For a property whose own value says little, the one that a breach shows beside it."""

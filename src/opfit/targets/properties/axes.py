@@ -88,8 +88,15 @@ def takes_whole_axis(node: Node) -> bool:
 
 
 @reads
+def perm(node: Node) -> tuple[int, ...]:
+    if node.op != "Transpose":
+        return ()
+    return node["perm"] or tuple(reversed(range(rank(node.x))))
+
+
+@reads
 def moves_batch(node: Node) -> bool:
-    return bool(node["perm"][0]) if node["perm"] else rank(node.x) > 1
+    return any(perm(node)[:1])
 
 
 @reads

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from opfit.analysis.pending import is_pending
 from opfit.graph.ir import Node, Value
-from opfit.graph.schemas import PARAMETERS
+from opfit.graph.schemas import PARAMETERS, schema
 from opfit.targets.schema import Scalar
 
 Reading: TypeAlias = Scalar | tuple[Scalar, ...] | None
@@ -28,9 +28,15 @@ class Live(Exception):
     """The property hangs on an input that is computed at run time."""
 
 
-def reads(reader: _R) -> _R:
+def reads_any(reader: _R) -> _R:
     """Register a function as the property of its name."""
     READERS[reader.__name__] = reader
+    return reader
+
+
+def reads(reader: _R) -> _R:
+    """The same, for a property that needs an input and ONNX's meaning of the attributes."""
+    READERS[reader.__name__] = lambda n: reader(n) if n.inputs and schema(n.op) else None
     return reader
 
 
@@ -58,7 +64,8 @@ def attribute(node: Node, name: str) -> Any:
     for parameter, value in zip(PARAMETERS.get(node.op, ()), node.inputs[1:]):
         if value and parameter == name:
             raise Open if is_pending(value) else Live
-    return node[name]
+    value = node[name]
+    return value if isinstance(value, Scalar | tuple) else None
 
 
 def is_constant(*values: Value | None) -> bool:

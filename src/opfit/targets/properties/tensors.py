@@ -7,7 +7,7 @@ from opfit.analysis.pending import is_pending
 from opfit.graph.ir import INT64, OPAQUE, Node, Value
 from opfit.graph.schemas import COMPARISONS, PARAMETERS
 from opfit.graph.types import type_name
-from opfit.targets.properties.reading import OPEN, Open, is_constant, rank, reads, size
+from opfit.targets.properties.reading import OPEN, Open, is_constant, rank, reads, reads_any, size
 
 _INDEX_INPUTS: dict[str, tuple[int, ...]] = {
     **{op: tuple(range(1, len(names) + 1)) for op, names in PARAMETERS.items() if op != "Clip"},
@@ -53,33 +53,33 @@ def _activations(node: Node) -> list[Value]:
     return [value for value in values if not (value.constant or is_pending(value))]
 
 
-@reads
+@reads_any
 def operator(node: Node) -> str:
     """The operator's name in the file."""
     return node.written_as[0] if node.written_as else node.op
 
 
-@reads
+@reads_any
 def idiom(node: Node) -> str:
     return node.idiom or "none"
 
 
-@reads
+@reads_any
 def inputs(node: Node) -> int:
     return len(node.operands)
 
 
-@reads
+@reads_any
 def live_inputs(node: Node) -> bool:
     return not any(value.constant or is_pending(value) for value in node.operands)
 
 
-@reads
+@reads_any
 def outputs(node: Node) -> int:
     return len(node.outputs)
 
 
-@reads
+@reads_any
 def types(node: Node) -> tuple[str, ...]:
     values = typed_inputs(node)
     if node.op in _QUANTIZED_PRODUCTS:
@@ -89,7 +89,7 @@ def types(node: Node) -> tuple[str, ...]:
     return tuple(type_name(value.dtype) for value in values if value.dtype != OPAQUE)
 
 
-@reads
+@reads_any
 def ranks(node: Node) -> tuple[int | str, ...]:
     return tuple(OPEN if v.dims is None else len(v.dims) for v in _activations(node))
 
@@ -99,17 +99,17 @@ def input_rank(node: Node) -> int:
     return rank(node.x)
 
 
-@reads
+@reads_any
 def output_rank(node: Node) -> int:
     return rank(node.y)
 
 
-@reads
+@reads_any
 def operand_ranks(node: Node) -> tuple[int, ...]:
     return tuple(map(rank, node.operands[:2]))
 
 
-@reads
+@reads_any
 def batch(node: Node) -> tuple[int | str, ...]:
     """A vector or a scalar has none."""
     firsts = (v.dims[0] if v.dims else None for v in _activations(node) if _has_batch(v))
@@ -120,7 +120,7 @@ def _has_batch(value: Value) -> bool:
     return value.dims is None or len(value.dims) > 1
 
 
-@reads
+@reads_any
 def sizes(node: Node) -> tuple[int | str, ...]:
     dims = (dim for v in _activations(node) for dim in ((None,) if v.dims is None else v.dims))
     return tuple(dim if isinstance(dim, int) else OPEN for dim in dims)
@@ -136,12 +136,12 @@ def keeps_rank(node: Node) -> bool:
     return rank(node.x) == rank(node.y)
 
 
-@reads
+@reads_any
 def empty(node: Node) -> bool:
     return any(0 in (value.dims or ()) for value in (*data_inputs(node), *node.outputs))
 
 
-@reads
+@reads_any
 def equal_types(node: Node) -> bool:
     return len({value.dtype for value in data_inputs(node)}) <= 1
 
@@ -178,12 +178,12 @@ def constant_parameters(node: Node) -> bool:
     return node.op not in PARAMETERS or is_constant(*node.inputs[1:])
 
 
-@reads
+@reads_any
 def constant_weights(node: Node) -> bool:
     return is_constant(second_input(node))
 
 
-@reads
+@reads_any
 def constant_others(node: Node) -> bool:
     return is_constant(*node.inputs[1:])
 
@@ -193,7 +193,7 @@ def constant_result(node: Node) -> bool:
     return is_constant(*node.outputs)
 
 
-@reads
+@reads_any
 def weight_rank(node: Node) -> int | None:
     weights = second_input(node)
     return rank(weights) if weights else None

@@ -1,0 +1,70 @@
+"""A graph just inside each limit of SyNAP, and one just outside."""
+
+from targets.limits.edges import (
+    DILATED_MAX,
+    L2,
+    NORM,
+    PRODUCT,
+    RELU,
+    TRAINING,
+    WRAP,
+    Edge,
+    convolution,
+    on,
+    pair,
+    parameter,
+    pool,
+    quantized,
+    typed,
+)
+
+
+def _synap() -> list[Edge]:
+    conv = on("1,4,40,40", "y = Conv<$>(x, w)", "float[4,4,$] w")
+    u8, i8 = "uint8,1,3,0", "int8,1,3,0"
+    mixed = """(uint8[4] a, $[4] b) <float s>
+        {c = DequantizeLinear(a, s) d = DequantizeLinear(b, s) y = Add(c, d)}"""
+    return [
+        Edge("strides", conv, "3,3|strides=[1,1]", "3,3|strides=[1,2]", "slow"),
+        Edge("kernel", conv, "15,15|group=1", "15,16|group=1", "slow"),
+        Edge("dilated_kernel", conv, "3,3|dilations=[7,7]", "3,3|dilations=[7,8]", "slow"),
+        convolution("Conv", "spatial_rank", 2, 3),
+        convolution("ConvTranspose", "spatial_rank", 2, 3),
+        Edge("grouping", on("1,4,8", "y = Conv<group=$>(x, w)", "float[4,$,3] w"), "4|1", "2|2"),
+        pair("weight_type", quantized("MatMul", u8, u8), quantized("MatMul", u8, i8)),
+        pair(
+            "weight_granularity",
+            quantized("MatMul", u8, u8),
+            quantized("MatMul", u8, "uint8,8,3,1"),
+        ),
+        pair("weight_type", quantized("MatMul", i8, "int8,8,0,1"), quantized("MatMul", i8, u8)),
+        pair(
+            "symmetric_weights", quantized("MatMul", i8, "int8,8,0,1"), quantized("MatMul", i8, i8)
+        ),
+        Edge("mixed_quantized_types", mixed, "uint8", "int8"),
+        Edge("ranks", RELU, ",".join("1" * 8), ",".join("1" * 9)),
+        parameter("Reshape", "int64[1]={256}", verdict="risky"),
+        typed("float16", "int64", "Add(x, x)"),
+        typed("uint8", "bool", "Cast<to=1>(x)"),
+        PRODUCT,
+        TRAINING,
+        Edge(
+            "training_mode",
+            "(float[1,4,8,8] x, float[4] c) " + NORM.partition(" c> ")[2],
+            "y|0",
+            "y, m, v|1",
+        ),
+        L2,
+        WRAP,
+        pool("MaxPool", "spatial_rank", 2, 3, verdict="risky"),
+        DILATED_MAX._replace(verdict="risky"),
+        Edge(
+            "reduction",
+            '(float[4] x) <int64[1,1] i, float[1] u> {y = ScatterND<reduction="$">(x, i, u)}',
+            "none",
+            "add",
+        ),
+    ]
+
+
+EDGES = {"synap": _synap()}
