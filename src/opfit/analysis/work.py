@@ -6,6 +6,7 @@ import math
 
 from opfit.graph.ir import Node, Value
 from opfit.graph.schemas import split_op
+from opfit.graph.views import trace
 
 
 def sizes(value: Value | None) -> tuple[int, ...]:
@@ -49,8 +50,9 @@ def macs(node: Node) -> int:
             return steps * (elements(inputs[1]) + elements(inputs[2]))
         case "Attention" | "MultiHeadAttention" | "GroupQueryAttention":
             return _attention_macs(node)
-        case "ReduceSum" | "ReduceMean" if product := node.x.made_by("Mul"):
-            is_outer = elements(node.x) > max(map(elements, product.inputs))
+        case "ReduceSum" | "ReduceMean" | "GlobalAveragePool" | "AveragePool":
+            product = (trace(node.x)[0] if node.x.static else node.x).made_by("Mul")
+            is_outer = product and elements(node.x) > max(map(elements, product.inputs))
             return elements(node.x) if is_outer else 0
         case "If":
             return max(sum(map(macs, body.graph.nodes)) for body in node.bodies)

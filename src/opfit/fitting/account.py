@@ -25,7 +25,7 @@ def applied_names(found: Arrangement) -> dict[str, list[str]]:
     """The user's nodes that each rewrite changed, in the order of the rewrites' first use."""
     nodes: dict[str, dict[str, None]] = {}
     for application in found.applications:
-        if application.rewrite.phase == "tidy":  # These mostly leave no node to carry their name.
+        if application.rewrite.phase in ("tidy", "fuse"):  # These may leave no node behind.
             nodes.setdefault(application.rewrite.name, {})[application.node.name] = None
     for node in found.graph.nodes:
         for name in node.origin.rewrites:

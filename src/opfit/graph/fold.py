@@ -31,6 +31,10 @@ def _slice(node: Node, x: Array) -> Array:
     return x[tuple(index)]
 
 
+def _pad(node: Node, x: Array) -> Any:
+    return np.pad(x, params.pad_widths(node), constant_values=node["constant_value"] or 0)
+
+
 def _divide(_: Node, a: Array, b: Array) -> Any:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b  # ONNX truncates.
 
@@ -68,6 +72,7 @@ MOVES: dict[str, Callable[..., Any]] = {
 }
 """Kernels that only move elements, and so work on elements of any kind."""
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "Abs": _plain(np.abs),
     "Add": _plain(np.add),
     "Cast": lambda _, x: x,  # Every result is converted to its output's type.
     "ConstantOfShape": lambda node, _: np.broadcast_to(_fill(node), node.y.shape),
@@ -81,6 +86,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Neg": _plain(np.negative),
     "Not": _plain(np.logical_not),
     "Range": lambda node, start, _, step: start + step * np.arange(node.y.size, dtype=step.dtype),
+    "Relu": lambda _, x: np.maximum(x, 0),
     "Sqrt": _plain(np.sqrt),
     "Sub": _plain(np.subtract),
     "Where": _plain(np.where),
@@ -103,6 +109,8 @@ def fold(node: Node) -> list[Value] | None:
     kernel = _dequantize if node.op == "DequantizeLinear" else MOVES.get(node.op)
     if kernel is None and all(v.dtype.kind in "fiub" for v in (*operands, node.y)):
         kernel = _ARITHMETIC.get(node.op)
+    if node.op == "Pad" and node["mode"] == "constant" and min(node["pads"], default=-1) >= 0:
+        kernel = _pad
     if kernel is None:
         return _fold_now(node)
     return [derived(node.y, operands, partial(_apply, kernel, node))]

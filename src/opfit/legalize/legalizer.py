@@ -41,7 +41,7 @@ class Legalizer:
         self._rewrites = [r for r in rewrites if r.exactness != "approximate"]
         self._approximations = [r for r in rewrites if r.exactness == "approximate"]
         self._lowerings = [
-            r for phase in ("tidy", "layout", "lower") for r in self._of_phase(phase)
+            r for phase in ("tidy", "layout", "lower", "fallback") for r in self._of_phase(phase)
         ]
         self._probed: dict[Hashable, bool] = {}
 
@@ -92,7 +92,7 @@ class Legalizer:
         if key not in self._probed:
             probe = node.with_inputs([x and (x if x.constant else x.twin()) for x in node.inputs])
             rewrites = [rewrite for rewrite in self._lowerings if rewrite not in without]
-            search = Search(self._judge, rewrites, probe.activations)
+            search = Search(self._judge, rewrites, probe.activations, any_chain=True)
             self._probed[key] = search.lower(probe, math.inf, 0) is not None
         return self._probed[key]
 

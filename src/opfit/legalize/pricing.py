@@ -60,10 +60,14 @@ def price(node: Node, judge: Judge, users_op: str | None = None) -> Price | None
     work = macs(node)
     cost = _PER_NODE + assessment.slowdown * (work * _PER_MAC + _traffic(node))
     is_doubtful = assessment.verdict != "ok" and not assessment.leave
-    if assessment.verdict == "risky" or (is_doubtful and assessment.slowdown == 1):
+    on_slow_engine = work > 0 and assessment.slowdown > 1 and not assessment.leave
+    if (
+        assessment.verdict == "risky"
+        or on_slow_engine
+        or (is_doubtful and assessment.slowdown == 1)
+    ):
         cost *= _DOUBT_FACTOR
-    on_slow_engine = work > 0 and assessment.slowdown > 1
-    return Price(cost, work, assessment.leave or not (is_doubtful or on_slow_engine))
+    return Price(cost, work, not (is_doubtful or on_slow_engine))
 
 
 def least_cost(node: Node) -> float:

@@ -18,6 +18,7 @@ from opfit.graph import params
 from opfit.graph.fold import fold
 from opfit.graph.infer import frozen
 from opfit.graph.ir import FLOATS, DType, Node, Value
+from opfit.graph.schemas import REDUCTIONS
 from opfit.graph.types import code_of
 from opfit.graph.views import View, trace, view_of
 from opfit.legalize.ledger import Application, Ledger, Plan
@@ -29,6 +30,7 @@ from opfit.targets.judge import Judge
 
 _MAX_DEPTH = 7
 _MAX_OPTIONAL_DEPTH = 3
+_FAIR_LAYOUT_COST = 3  # The node itself and about one Transpose, which no longer chain would beat.
 _Choice = tuple[Rewrite, int] | None
 """A rewrite and the index of its variant, or None for keeping the node."""
 
@@ -45,8 +47,16 @@ def by_operator(rewrites: Iterable[Rewrite]) -> dict[str, list[Rewrite]]:
 class Search(Rewriter):
     """Lowers the nodes of one graph, each after its producers."""
 
-    def __init__(self, judge: Judge, rewrites: Sequence[Rewrite], inputs: Iterable[Value]) -> None:
+    def __init__(
+        self,
+        judge: Judge,
+        rewrites: Sequence[Rewrite],
+        inputs: Iterable[Value],
+        any_chain: bool = False,
+    ) -> None:
+        """With `any_chain`, the first chain found will do."""
         super().__init__()
+        self._any_chain = any_chain
         self.ledger = Ledger()
         self._judge = judge
         self._tidyings = by_operator(r for r in rewrites if r.phase == "tidy")
@@ -55,7 +65,7 @@ class Search(Rewriter):
         self._mover.hosted.update(inputs)
         self._carriers: set[Value] = set()
         self._chain: list[tuple[Rewrite, str]] = []
-        self._phases: tuple[Phase, ...] = ("layout", "lower")
+        self._phases: tuple[Phase, ...] = ("layout", "lower", "fallback")
         self._optional = False
         self._own_op: str | None = None
         self._worked: dict[Hashable, _Choice] = {}
@@ -186,12 +196,20 @@ class Search(Rewriter):
                     return plan
         best: Plan | None = None
         chosen: _Choice = None
-        enough = least_cost(node)
+        least = least_cost(node)
+        # A reduction may be better off as another operator, even where a new layout would do.
+        fair = 0 if node.op in REDUCTIONS else _FAIR_LAYOUT_COST * least
         for choice, variant in self._choices(node, own):
+            phase = choice[0].phase if choice else None
+            found = chosen[0].phase if chosen else None
+            if phase == "fallback" and (own or (best and found != "fallback")):
+                continue
+            if phase == "lower" and best and found == "layout" and best.cost % HOST_COST <= fair:
+                continue
             bound = best.cost if best else math.inf
             if plan := self._attempt(node, own, choice and choice[0], variant, bound):
                 best, chosen = plan, choice
-                if plan.cost <= enough:
+                if plan.cost <= least or self._any_chain:
                     break
         if best:
             self._worked[key] = chosen
@@ -203,10 +221,7 @@ class Search(Rewriter):
         if own and not follows_layout:
             yield None, ()
         if all(x.size for x in (*node.operands, *node.outputs)):
-            rewrites = [
-                *self._rewrites.get(node.op, ()),
-                *(() if own else self._rewrites.get("*", ())),
-            ]
+            rewrites = [*self._rewrites.get(node.op, ()), *self._rewrites.get("*", ())]
             stays_itself = own and (own.settled or node.idiom)
             for rewrite in rewrites:
                 if self._may_use(rewrite, node) and not (

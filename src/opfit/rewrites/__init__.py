@@ -12,7 +12,15 @@ if TYPE_CHECKING:
 # Of two chains that cost the same, the search takes the one from the earlier family.
 FAMILIES = (
     *("tidying", "raising", "masks", "fusions", "layout", "products", "narrowing", "images"),
-    *("convolutions", "pooling", "resizing", "normalizations", "reductions", "activations"),
+    *(
+        "convolutions",
+        "upsampling",
+        "pooling",
+        "resizing",
+        "normalizations",
+        "reductions",
+        "activations",
+    ),
     *("arithmetic", "functions", "slicing", "indexing", "sampling", "recurrent", "quantized"),
     *("logic", "definitions"),
     *("fused_layers", "fused_attention", "fused_decoding", "fused_quantized"),

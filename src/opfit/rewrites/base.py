@@ -12,14 +12,15 @@ from opfit.graph.builder import Builder
 from opfit.graph.ir import FLOATS, Array, DType, Node, Value
 from opfit.results.fit import Exactness
 
-Phase: TypeAlias = Literal["open", "tidy", "fuse", "lower", "layout"]
+Phase: TypeAlias = Literal["open", "tidy", "fuse", "layout", "lower", "fallback"]
 """When a rewrite runs.
 
 open       first of all, on a composite node that the target does not take
 tidy       wherever it matches, and on every node that another rewrite makes
 fuse       wherever it matches, merging a node with its producer; again after the search
-lower      in the search, on a node that the target does not take well
 layout     in the search, as the last step of a chain: the same operator on other shapes
+lower      in the search, on a node that the target does not take well
+fallback   in the search, where nothing else serves: it is general, but makes many or large nodes
 
 An approximate rewrite runs before the search, whatever its phase, and only on request.
 """

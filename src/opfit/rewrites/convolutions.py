@@ -38,7 +38,7 @@ def shifted_part(
     return b.op("Slice", x, starts=tuple(starts), ends=ends, axes=axes, steps=tuple(steps))
 
 
-def _with_bias(b: Rewriter, y: Value, node: Node) -> Value:
+def with_bias(b: Rewriter, y: Value, node: Node) -> Value:
     bias = node.input(2)
     return b.add(y, per_channel(b, bias, y.rank)) if bias else y
 
@@ -47,7 +47,7 @@ def _with_bias(b: Rewriter, y: Value, node: Node) -> Value:
 def bias_as_add(b: Rewriter, node: Node) -> Value:
     """A bias that is computed at run time is added after the convolution."""
     require(node.input(2) in node.activations, "the bias is absent or constant")
-    return _with_bias(b, b.like(node, *node.inputs[:2])[0], node)
+    return with_bias(b, b.like(node, *node.inputs[:2])[0], node)
 
 
 @rewrite(_CONVS, examples=[_GROUPED, _GROUPED_TRANSPOSE])
@@ -140,10 +140,10 @@ def pointwise_conv_as_product(b: Rewriter, node: Node) -> Value:
     x, weights = node.operands[:2]
     groups = node["group"]
     if weights.size == groups:
-        return _with_bias(b, b.mul(x, per_channel(b, weights, x.rank)), node)
+        return with_bias(b, b.mul(x, per_channel(b, weights, x.rank)), node)
     matrices = b.reshape(weights, (groups, -1, weights.shape[1]))
     y = b.op("MatMul", matrices, b.reshape(x, (x.shape[0], groups, weights.shape[1], -1)))
-    return _with_bias(b, b.reshape(y, node.y.shape), node)
+    return with_bias(b, b.reshape(y, node.y.shape), node)
 
 
 @rewrite(
@@ -195,56 +195,8 @@ def dilation_into_kernel(b: Rewriter, node: Node) -> Value:
 
 
 @rewrite(
-    "ConvTranspose",
-    examples=[
-        "x[1,2,4,3] #w[2,3,4,4] #c[3] | y = ConvTranspose<strides=[2,2], pads=[1,1,1,1]>(x, w, c)",
-        "x[2,4,5] #w[4,3,6] #c[6] | y = ConvTranspose<strides=[3], pads=[2,2], group=2, "
-        "output_padding=[1]>(x, w, c)",
-        "x[1,2,3,3] #w[2,1,1,3] | y = ConvTranspose<strides=[2,2], group=2, pads=[0,3,0,0]>(x, w)",
-    ],
-)
-def transpose_conv_by_phases(b: Rewriter, node: Node) -> Value:
-    """ConvTranspose is a convolution that makes each phase of the stride, interleaved."""
-    window, (x, weights), groups = params.window(node), node.operands[:2], node["group"]
-    require(max(window.dilations) == 1, "it is dilated")
-    count, strides = len(window.kernel), window.strides
-    # Zeros ahead of the kernel make the cropped start a whole number of strides.
-    ahead = [-pad % s for pad, s in zip(window.pads, strides)]
-    kernel = [math.ceil((k + z) / s) for k, z, s in zip(window.kernel, ahead, strides)]
-    behind = [k * s - z - old for k, s, z, old in zip(kernel, strides, ahead, window.kernel)]
-    cells = [math.ceil(n / s) for n, s in zip(node.y.shape[2:], strides)]
-    skipped = [(pad + z) // s for pad, z, s in zip(window.pads, ahead, strides)]
-    pads = [k - 1 - q for k, q in zip(kernel, skipped)]
-    pads += [q + m - n for q, m, n in zip(skipped, cells, x.shape[2:])]
-
-    split = [n for k, s in zip(kernel, strides) for n in (k, s)]
-    w = padded(b, weights, (*ahead, *behind))
-    w = b.reshape(w, (groups, -1, weights.shape[1], *split))
-    taps, phases = range(3, 2 * count + 3, 2), range(4, 2 * count + 3, 2)
-    for axis in taps:
-        w = b.slice(w, axis, w.shape[axis] - 1, -w.shape[axis] - 1, -1)
-    as_blocks = count == 2 and strides[0] == strides[1] > 1
-    phases_first = as_blocks and groups == 1  # The order that every DepthToSpace takes.
-    w = b.transpose(w, (0, *phases, 2, 1, *taps) if phases_first else (0, 2, *phases, 1, *taps))
-    w = b.reshape(w, (-1, x.shape[1] // groups, *kernel))
-    bias = node.input(2)
-    if bias:
-        bias = b.op("Expand", b.reshape(bias, (-1, 1)), shape=(bias.size, math.prod(strides)))
-        bias = b.reshape(b.transpose(bias, (1, 0)) if phases_first else bias, (-1,))
-    x = padded(b, x, [min(pad, 0) for pad in pads])
-    attrs: dict[str, Any] = {"kernel_shape": kernel, "pads": [max(pad, 0) for pad in pads]}
-    y = b.op("Conv", x, w, bias, **attrs, group=groups)
-    if as_blocks:
-        y = b.op("DepthToSpace", y, blocksize=strides[0], mode=None if phases_first else "CRD")
-    else:
-        y = b.reshape(y, (*node.y.shape[:2], *strides, *cells))
-        y = b.transpose(y, (0, 1, *(a for i in range(count) for a in (2 + count + i, 2 + i))))
-        y = b.reshape(y, (*node.y.shape[:2], *(m * s for m, s in zip(cells, strides))))
-    return shifted_part(b, y, [0] * count, node.y.shape[2:], [1] * count)
-
-
-@rewrite(
     "Conv",
+    phase="fallback",
     examples=[
         "x[1,4,5,4,4] #w[6,2,2,3,3] #c[6] | "
         "y = Conv<group=2, pads=[1,1,0,0,1,1], strides=[2,1,1]>(x, w, c)"

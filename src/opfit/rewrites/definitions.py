@@ -25,7 +25,7 @@ def open_attention(b: Rewriter, node: Node) -> Replacement:
     return onnx_definition.build(b, node)
 
 
-@rewrite("*", examples=["x[2,3,4,5] | y = MeanVarianceNormalization(x)"])
+@rewrite("*", phase="fallback", examples=["x[2,3,4,5] | y = MeanVarianceNormalization(x)"])
 def onnx_definition(b: Rewriter, node: Node) -> Replacement:
     """A composite operator is the function body that ONNX defines it by."""
     defined: Any = schema(node.op)  # Its type stub lacks the function bodies.

@@ -98,6 +98,7 @@ def gather_as_product(b: Rewriter, node: Node) -> Value:
 @rewrite(
     "GatherElements",
     condition=FINITE,
+    phase="fallback",
     examples=["x[4,7] z[4,7] | v, i = TopK<k=3>(z) y = GatherElements<axis=1>(x, i)"],
 )
 def gather_elements_as_sum(b: Rewriter, node: Node) -> Value:

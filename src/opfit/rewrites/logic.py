@@ -209,6 +209,7 @@ def narrow_integers(b: Rewriter, node: Node) -> Replacement:
 
 @rewrite(
     "*",
+    phase="fallback",
     examples=["float16 x[2,9] | y = Softplus(x)", "double +x[2,9] | y = Sqrt(x)"],
 )
 def compute_in_float32(b: Rewriter, node: Node) -> Replacement:

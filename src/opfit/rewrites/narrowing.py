@@ -125,6 +125,11 @@ class Narrower:
     def _through_offsets(self, node: Node, y: Value, box: Box) -> Value:
         if node.op != "Concat":
             taken = taken_by(node, y)
+            if len(box[-1]) == len(taken[-1]) < node.x.shape[-1] and node.op == "Slice":
+                # Part of each head, as in a rotary embedding, whose other readers want all of it.
+                rows = (t[part.start : part.stop] for t, part in zip(taken[:-1], box))
+                head = self.part(node.x, (*rows, range(node.x.shape[-1])))
+                return self._b.slice(head, head.rank - 1, taken[-1].start, taken[-1].stop)
             return self.part(
                 node.x, tuple(t[part.start : part.stop] for t, part in zip(taken, box))
             )
@@ -211,7 +216,7 @@ def matrix_by_matrix(b: Rewriter, node: Node, narrower: Narrower) -> Value:
     return b.view(b.concat(lines, 0), View(order.digits, node.y.shape))
 
 
-@rewrite("MatMul", examples=["a[2,3,4,5] c[3,5,6] | y = MatMul(a, c)"])
+@rewrite("MatMul", phase="fallback", examples=["a[2,3,4,5] c[3,5,6] | y = MatMul(a, c)"])
 def product_for_each_head(b: Rewriter, node: Node) -> Value:
     """A batched MatMul is one for each matrix; attention is split from its projections on."""
     require(node.y.rank > 2 and min(x.rank for x in node.operands) > 1, "there is no batch")

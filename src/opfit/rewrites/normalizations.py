@@ -148,6 +148,7 @@ def lrn_as_pool(b: Rewriter, node: Node) -> Value:
 @rewrite(
     "Softmax",
     "LogSoftmax",
+    phase="fallback",
     examples=["x[3,4,5] | y = Softmax<axis=1>(x)", "x[3,4,5] | y = LogSoftmax(x)"],
 )
 def softmax_spelled_out(b: Rewriter, node: Node) -> Value:

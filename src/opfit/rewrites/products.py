@@ -16,6 +16,7 @@ from opfit.rewrites.contraction import contraction, einsum_labels, extent
 from opfit.rewrites.frames import Frame
 
 PRODUCTS = ("MatMul", "Einsum")
+_MAX_PARTIAL_PRODUCTS = 2**24
 _LINEAR = (
     "x[2,3,4,5] #w[12,6] | t = Transpose<perm=[0,3,2,1]>(x) r = Reshape<shape=[2,5,12]>(t) "
     "y = MatMul(r, w)"
@@ -35,6 +36,8 @@ def product_as_conv(b: Rewriter, node: Node) -> Value:
     # Where matrices are at home, a convolution here would only need Reshapes further on.
     require(c.batch or rows.shape[0] == 1 or not (plain and b.accepts(plain)), "MatMul does well")
     image = ((), (), *c.row_groups)[-2:] if len(c.row_groups) <= 2 else ((), c.rows)
+    if len(c.row_groups) == 1 and trace(c.left.value)[0].shape[2:] == (rows.shape[0], 1):
+        image = (c.rows, ())
     x = c.left.enter(b, (), c.batch + c.depth, *image)
     weights = c.right.enter(b, c.batch + c.columns, c.depth, (), ())
     groups = extent(c.batch)
@@ -94,11 +97,14 @@ def product_as_einsum(b: Rewriter, node: Node, depth_last: bool) -> Value:
     return c.result.leave(b, y, (), c.columns, c.batch, c.rows)
 
 
-@rewrite(*PRODUCTS, examples=[_BATCHED, 'a[3] c[4] | y = Einsum<equation="i,j">(a, c)'])
+@rewrite(
+    *PRODUCTS, phase="fallback", examples=[_BATCHED, 'a[3] c[4] | y = Einsum<equation="i,j">(a, c)']
+)
 def product_as_sum(b: Rewriter, node: Node) -> Value:
     """A product is a broadcast Mul and a sum, which holds every partial product in memory."""
     c = contraction(node)
     frame = (c.batch, c.rows, c.columns, c.depth)
+    require(extent(sum(frame, ())) <= _MAX_PARTIAL_PRODUCTS, "they would not fit in memory")
     partial = b.mul(c.left.enter(b, *frame), c.right.enter(b, *frame))
     return c.result.leave(b, b.op("ReduceSum", partial, axes=(3,)) if c.depth else partial, *frame)
 
@@ -146,6 +152,7 @@ def _plain_gemm(b: Rewriter, node: Node) -> tuple[Value, Value, Value | None]:
 
 @rewrite(
     "Einsum",
+    phase="fallback",
     examples=[
         'a[2,3,4] | y = Einsum<equation="ijk->ki">(a)',
         'a[2,3,3] | y = Einsum<equation="...ii->...i">(a)',

@@ -96,7 +96,7 @@ def _clipped(b: Rewriter, activation: _Activation, limit: float | None) -> _Acti
     examples=[
         "x[3,2,4] #w[2,12,4] #r[2,12,3] #c[2,24] h[2,2,3] s[2,2,3] #p[2,9] | y, last, cell = "
         'LSTM<hidden_size=3, direction="bidirectional">(x, w, r, c, "", h, s, p)',
-        "x[3,2,4] #w[1,9,4] #r[1,9,3] #c[1,18] | y, last = GRU<hidden_size=3, clip=1.0>(x, w, r, c)",
+        "x[3,2,4] #w[1,9,4] #r[1,9,3] #c[1,18] | y, h = GRU<hidden_size=3, clip=1.0>(x, w, r, c)",
         "x[3,2,4] #w[1,9,4] #r[1,9,3] #c[1,18] int32 #n=[3,2] | y, last = "
         'GRU<hidden_size=3, linear_before_reset=1, direction="reverse">(x, w, r, c, n)',
         'x[3,1,4] #w[1,3,4] #r[1,3,3] | y = RNN<hidden_size=3, activations=["Relu"]>(x, w, r)',

@@ -128,6 +128,7 @@ def reduce_as_pool(b: Rewriter, node: Node) -> Value:
 
 @rewrite(
     ("ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum"),
+    phase="fallback",
     examples=[_X + "ReduceProd<axes=[1,3]>(x)"],
 )
 def reduce_by_halves(b: Rewriter, node: Node) -> Value:
@@ -186,6 +187,7 @@ def _first_peak_rank(b: Rewriter, x: Value, axis: int, last: bool) -> tuple[Valu
     "ArgMax",
     "Hardmax",
     exactness="exact",
+    phase="fallback",
     examples=["x[3,9] | t = Floor(x) y = ArgMax<axis=1>(t)", _X + "Hardmax<axis=2>(x)"],
 )
 def arg_max_by_comparison(b: Rewriter, node: Node) -> Value:

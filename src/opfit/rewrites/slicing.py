@@ -188,7 +188,10 @@ def tile_as_concat(b: Rewriter, node: Node) -> Value:
 
 
 @rewrite(
-    "Concat", exactness="exact", examples=["a[2,1] c[2,2] | y = Concat<axis=1>(a, c, a, c, c)"]
+    "Concat",
+    exactness="exact",
+    phase="fallback",
+    examples=["a[2,1] c[2,2] | y = Concat<axis=1>(a, c, a, c, c)"],
 )
 def concat_in_halves(b: Rewriter, node: Node) -> Value:
     """A Concat of many inputs is one of two shorter ones."""

@@ -25,10 +25,10 @@ _LOSSLESS = {(FLOAT16, FLOAT32), (FLOAT16, FLOAT64), (FLOAT32, FLOAT64), (INT32,
 
 
 def is_filled_with(value: Value, number: float) -> bool:
-    """Exactly: an epsilon is not zero. Weights are not worth reading for this."""
-    return bool(
-        value.constant and value.nbytes <= 64 * SMALL_BYTES and (value.data == number).all()
-    )
+    """Exactly: an epsilon is not zero. Nothing large is computed or read for this."""
+    if not value.constant or value.nbytes > SMALL_BYTES * (1 if value.constant.depth else 64):
+        return False
+    return bool((value.data == number).all())
 
 
 @rewrite(

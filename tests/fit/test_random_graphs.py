@@ -1,0 +1,46 @@
+import json
+import tempfile
+from pathlib import Path
+from random import Random
+
+import onnx
+import pytest
+from graphs import worst_decibels
+from hypothesis import given, note, settings
+from hypothesis import strategies as st
+from random_graphs import random_model
+
+import opfit
+from opfit.graph.runtime import Session
+
+TARGETS = ("sima", "spacemit", "synap", "snpe-htp", "rml-directml", "rml-mps")
+
+
+def operators(path):
+    return sorted(node.op_type for node in onnx.load(path).graph.node)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@settings(max_examples=settings().max_examples // 2)
+@given(seed=st.integers(0, 2**32))
+def test_fit_keeps_the_values_and_its_stages_are_legal_and_final(target, seed):
+    model, feed = random_model(Random(seed))
+    note(onnx.printer.to_text(model)[-3000:])
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, again = Path(scratch, "first"), Path(scratch, "again")
+        result = opfit.fit(model, target, folder, verify=False)
+        if not result.after.placement.accelerator_stages:
+            assert target == "rml-mps"  # It has no Reshape, so much is out of its reach.
+            return
+        expected = Session(model.SerializeToString()).run(feed)
+        assert worst_decibels(expected, dict(opfit.run(folder, feed))) >= 80
+        for stage in json.loads((folder / "plan.json").read_text())["stages"]:
+            file = folder / stage["file"]
+            onnx.checker.check_model(file, full_check=True)
+            if stage["device"] == "accelerator":
+                verdicts = opfit.check(file, target, detailed=False).verdicts
+                assert not {"unsupported", "wrong", "unknown"} & set(verdicts)
+                if target == "rml-mps":  # There the work budget binds, and a second fit renews it.
+                    continue
+                opfit.fit(file, target, again, verify=False)
+                assert operators(again / "model.onnx") == operators(file)
