@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import tempfile
-import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +20,7 @@ from opfit.progress import Progress, silent
 from opfit.results.run import RunResult
 from opfit.samples.images import ImageOptions
 from opfit.samples.reader import SamplesLike, read_samples
+from opfit.samples.writing import write_npz
 from opfit.verify.execution import session_of
 from opfit.verify.outputs import as_array
 
@@ -107,11 +107,7 @@ def _save(path: Path, outputs: Mapping[str, Any]) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".opfit-", dir=path.parent) as folder:
-            # Not numpy.savez, which takes the names as keywords, beside keywords of its own.
-            with zipfile.ZipFile(written := Path(folder, "outputs.npz"), "w") as archive:
-                for name, array in arrays.items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.save(member, array.astype(str) if array.dtype.hasobject else array)
+            write_npz(written := Path(folder, "outputs.npz"), arrays)
             written.replace(path)
     except OSError as error:
         raise OpfitError(

@@ -56,3 +56,8 @@ def test_integers_are_signed_but_divisors_and_sizes_are_small_and_positive():
 def test_an_integer_takes_the_value_that_it_is_compared_with():
     found = probes("(int64 rate) => (bool y) { y = Equal(rate, wide) }", wide=16000)
     assert [probe["rate"] == 16000 for probe in found] == [True, False, True, False]
+
+
+def test_a_length_leaves_most_of_its_sequence_in_play():
+    text = "(int64[1,100] ids, int64[1] lengths) => (bool y) { y = Less(ids, lengths) }"
+    assert all(50 <= probe["lengths"] <= 100 for probe in probes(text))

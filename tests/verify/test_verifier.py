@@ -205,6 +205,11 @@ def test_both_sides_of_a_custom_operator_are_verified():
     assert "'y' differs" in verify(around("Abs", "Abs"), around("Abs", "Relu")).failure
 
 
+def test_custom_operators_in_a_row_have_the_shape_that_goes_in():
+    body = "a = acme.One(x) b = Relu(a) c = acme.Two(b) y = MatMul(c, w)"
+    assert [output.outcome for output in verify(body, body).outputs] == ["match"] * 3
+
+
 def test_operators_of_onnxruntime_itself_are_run():
     found = verify("y = com.microsoft.Gelu(x)", "y = Relu(x)")
     assert (found.passed, found.notes) == (False, ())
@@ -226,6 +231,28 @@ def test_an_untidy_original_is_still_the_reference():
     found = Verifier(loaded).compare([loaded.graph])
     assert (found.sqnr, found.notes) == (300, ())
     assert proto.SerializeToString() == before
+
+
+def test_a_linked_model_with_linked_weights_is_still_the_reference(tmp_path):
+    for folder in ("blobs", "snapshot"):
+        (tmp_path / folder).mkdir()
+    onnx.save(
+        build("y = MatMul(x, w)"), tmp_path / "blobs/1", save_as_external_data=True, location="w"
+    )
+    (tmp_path / "blobs/w").rename(tmp_path / "blobs/2")
+    (tmp_path / "snapshot/model.onnx").symlink_to("../blobs/1")
+    (tmp_path / "snapshot/w").symlink_to("../blobs/2")
+    loaded = load(tmp_path / "snapshot/model.onnx")
+    found = Verifier(loaded).compare([loaded.graph])
+    assert (found.sqnr, found.notes) == (300, ())
+
+
+def test_a_split_into_many_parts(tmp_path):
+    parts = ", ".join(f"a{index}" for index in range(600))
+    body = f"{parts} = Split(x, sizes) y = Sum({parts})"
+    onnx.save(build(body, given="float[600] x", sizes=[1] * 600), tmp_path / "model.onnx")
+    found = Verifier(load(tmp_path / "model.onnx")).compare([tmp_path / "model.onnx"])
+    assert (found.sqnr, found.notes) == (300, ())
 
 
 def test_an_original_that_onnxruntime_refuses_is_noted():

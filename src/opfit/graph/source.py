@@ -84,6 +84,8 @@ def _read_file(path: Path) -> onnx.ModelProto:
     except OSError as error:
         next_step = "Give the path of an .onnx file."
         raise OpfitError(f"Cannot read {shown}: {error.strerror}.", next_step) from None
+    except UnicodeEncodeError:
+        raise OpfitError(f"The name {shown} is not valid UTF-8.", "Rename the file.") from None
     except (ValueError, DecodeError):
         pass
     for offset, magic, what, next_step in _OTHER_FORMATS:

@@ -12,6 +12,7 @@ GRAPH_FIELD, INITIALIZER_FIELD, RAW_DATA_FIELD = 7, 5, 9
 # Packed `float_data` and `double_data` hold the very bytes that `raw_data` would.
 _PLAIN_DATA_FIELDS = (RAW_DATA_FIELD, 4, 10)
 _SMALL_FIELD = 4096
+_LONGEST_SIZES = 2**20
 _MAX_DEPTH = 100
 # The fields that can lead to a tensor, by message and field number.
 _CHILDREN = {
@@ -55,12 +56,19 @@ def without_weights(file: mmap.mmap, location: str) -> bytes:
             else:
                 continue
             copied = tail
-        return b"".join([*parts, file[copied:end], reference])
+        stripped = b"".join([*parts, file[copied:end], reference])
+        return file[start:end] if reference and _may_hold_sizes(stripped, end - start) else stripped
 
     try:
         return strip("model", 0, len(file), 0)
     except IndexError:
         raise ValueError("a field runs past the end of the file") from None
+
+
+def _may_hold_sizes(tensor: bytes, length: int) -> bool:
+    """onnxruntime infers no shapes from external data, and a wide Split lists many sizes."""
+    is_short = length < _LONGEST_SIZES
+    return is_short and onnx.TensorProto.FromString(tensor).data_type == onnx.TensorProto.INT64
 
 
 def _large_fields(file: mmap.mmap, position: int, end: int) -> Iterator[tuple[int, int, int, int]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -35,13 +36,10 @@ class Runner:
     @contextmanager
     def session(self, model: Runnable) -> Iterator[Session]:
         with _opened(model) as source:
-            proto = source.proto
-            if source is model:
-                proto = _mended(proto)
             if self.is_random:
-                _seed(proto)
-            self.stand_ins.cut(proto.graph)
-            yield session_of(replace(source, proto=proto))
+                _seed(source.proto)
+            self.stand_ins.cut(source.proto.graph)
+            yield session_of(source)
 
     def run(
         self,
@@ -79,14 +77,16 @@ def _reads(stage: Runnable) -> Collection[str]:
 
 @contextmanager
 def _opened(model: Runnable) -> Iterator[Source]:
-    """The model with its weights left in a file, from which onnxruntime maps them."""
+    """A copy to edit, with its weights left in a file, from which onnxruntime maps them."""
     if isinstance(model, Graph):
         with tempfile.TemporaryDirectory(prefix="opfit-", ignore_cleanup_errors=True) as folder:
             path = Path(folder, "model.onnx")
             save(model, path, lowest_opset(model))
             yield open_model(path)
+    elif isinstance(model, Path):
+        yield open_model(model)
     else:
-        yield open_model(model) if isinstance(model, Path) else model
+        yield _past_links(replace(model, proto=_mended(model.proto)))
 
 
 def _mended(original: onnx.ModelProto) -> onnx.ModelProto:
@@ -103,6 +103,22 @@ def _mended(original: onnx.ModelProto) -> onnx.ModelProto:
         if entry.type.HasField("tensor_type"):
             entry.type.tensor_type.ClearField("shape")
     return proto
+
+
+def _past_links(source: Source) -> Source:
+    """Name the weights' real files: onnxruntime follows no link, and a download cache has many."""
+    if not (source.path and source.data_folder and source.path.is_symlink()):
+        return source
+    graphs = [h for h in _node_holders(source.proto) if isinstance(h, onnx.GraphProto)]
+    tensors = [tensor for graph in graphs for tensor in graph.initializer]
+    tensors += (a.t for graph in graphs for node in graph.node for a in node.attribute)
+    locations = [e for tensor in tensors for e in tensor.external_data if e.key == "location"]
+    real = {name: (source.data_folder / name).resolve() for name in {e.value for e in locations}}
+    model = source.path.resolve()
+    home = Path(os.path.commonpath([path.parent for path in (model, *real.values())]))
+    for entry in locations:
+        entry.value = real[entry.value].relative_to(home).as_posix()
+    return replace(source, path=home / model.name)
 
 
 def _seed(proto: onnx.ModelProto) -> None:

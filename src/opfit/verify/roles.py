@@ -46,6 +46,11 @@ def role_of(graph: Graph, source: Value) -> Role:
                     _note_use(role, node, position, is_integer=source.dtype.kind in "iu")
             if len(reached) < _MAX_FOLLOWED and _passes_on(node, value):
                 reached += [output for output in node.outputs if output not in reached]
+    if "len" in source.name.lower() and source.dtype.kind in "iu" and not role.limit:
+        sequences = (value for value in graph.inputs.values() if len(value.dims or ()) > 1)
+        if sequence := next((value for value in sequences if value is not source), None):
+            steps = _least_size(sequence, slice(1, 2))
+            return Role(least=(steps + 1) // 2, limit=steps + 1)
     return role
 
 

@@ -21,8 +21,9 @@ class StandIns:
         self.nodes = [node for node in graph.nodes if _is_unknown(node, known)]
         self._by_output = {value.name: node for node in self.nodes for value in node.outputs}
         self._by_name = {node.name: node for node in self.nodes}
+        guessed = _guessed_types(graph) if self.nodes else {}
         self.fed = {
-            _port(node, "output", index): _typed(node, value)
+            _port(node, "output", index): guessed.get(value, value)
             for node in self.nodes
             for index, value in enumerate(node.outputs)
         }
@@ -58,12 +59,17 @@ def _computed_inputs(node: Node) -> list[int]:
     return [i for i, value in enumerate(node.explicit_inputs) if value and not value.constant]
 
 
-def _typed(node: Node, output: Value) -> Value:
-    """The output, with whatever the file does not say of it taken from the first input."""
-    if output.opaque_type or (output.dtype != OPAQUE and output.dims is not None):
-        return output
-    like = next((v for v in node.operands if v.dtype != OPAQUE), Value(FLOAT32, None))
-    return Value(like.dtype if output.dtype == OPAQUE else output.dtype, like.dims, output.name)
+def _guessed_types(graph: Graph) -> dict[Value, Value]:
+    """Whatever the file does not say of a tensor is taken from its node's first input."""
+    guessed: dict[Value, Value] = {}
+    for node in graph.nodes:
+        first = next(iter(node.operands), Value(FLOAT32, None))
+        like = guessed.get(first, first)
+        for output in node.outputs:
+            if output.dims is None and not output.opaque_type:
+                dtype = next(d for d in (output.dtype, like.dtype, FLOAT32) if d != OPAQUE)
+                guessed[output] = Value(dtype, like.dims, output.name)
+    return guessed
 
 
 def _is_unknown(node: Node, known: dict[str, bool]) -> bool:
