@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from typing import TypeAlias
 
 from opfit.analysis.pending import would_vanish
 from opfit.graph.ir import Graph, Node
@@ -10,6 +11,7 @@ from opfit.results.check import OBSTACLES, WORST_FIRST, BrokenRule, Cause, Findi
 from opfit.results.placement import Verdict
 from opfit.targets.judge import Assessment, Breach, Judge
 
+_Cures: TypeAlias = dict[Node, tuple[str, ...]]
 _EXAMPLES_TO_CURE = 4
 """For each cause. They are of different operators, since those need different rewrites."""
 _FOLDS_ONCE_PINNED = Breach(
@@ -59,8 +61,7 @@ class Survey:
         examples = {key: self._examples(groups[key]) if with_cures else [] for key in order}
         cures = self._cures(list({node: None for nodes in examples.values() for node in nodes}))
         return tuple(
-            self._cause(groups[key], [cures.get(node, ()) for node in examples[key]])
-            for key in order
+            self._cause(groups[key], {node: cures[node] for node in examples[key]}) for key in order
         )
 
     def _assess(self, node: Node) -> Assessment:
@@ -81,7 +82,7 @@ class Survey:
             inside=owner.name if owner else None,
         )
 
-    def _cause(self, group: list[tuple[int, Breach]], cures: list[tuple[str, ...]]) -> Cause:
+    def _cause(self, group: list[tuple[int, Breach]], cures: _Cures) -> Cause:
         first = group[0][1]
         positions = dict(group)
         ops = Counter(_written_op(self._flagged[position]) for position in positions)
@@ -94,20 +95,24 @@ class Survey:
             ops=tuple(op for op, _ in ops.most_common()),
             seen=tuple(dict.fromkeys(breach.seen for _, breach in group)),
             findings=tuple(positions),
-            cures=tuple({name: None for chain in cures for name in chain}) if cures else None,
+            cures=tuple({name: None for chain in cures.values() for name in chain})
+            if cures
+            else None,
+            cured_ops=tuple(_written_op(node) for node, chain in cures.items() if chain),
         )
 
     def _examples(self, group: list[tuple[int, Breach]]) -> list[Node]:
         """Nodes that a rewrite could be tried on: it needs their shapes, and leaves subgraphs."""
-        by_op: dict[str, Node] = {}
+        by_op: dict[str, list[Node]] = {}
         for position, breach in group:
             node = self._flagged[position]
             curable = breach.verdict != "unknown" and not breach.leave
             if curable and node.static and node not in self._owners:
-                by_op.setdefault(node.op, node)
-        return list(by_op.values())[:_EXAMPLES_TO_CURE]
+                by_op.setdefault(node.op, []).append(node)
+        commonest = sorted(by_op.values(), key=len, reverse=True)[:_EXAMPLES_TO_CURE]
+        return [nodes[0] for nodes in commonest]
 
-    def _cures(self, nodes: list[Node]) -> dict[Node, tuple[str, ...]]:
+    def _cures(self, nodes: list[Node]) -> _Cures:
         if not nodes:
             return {}
         from opfit.legalize.cures import cures  # Late: it brings in every rewrite.

@@ -51,6 +51,12 @@ def test_the_cure_is_a_rewrite_that_fit_applies(tmp_path):
     assert applied & set(cause.cures)
 
 
+def test_a_cure_says_which_operators_it_is_for():
+    model = example("x[1,4,8,8] | a = HardSwish(x) y = RandomNormalLike(a)")[0]
+    (cause,) = opfit.check(model, "rml-directml").causes
+    assert (cause.ops, cause.cured_ops) == (("HardSwish", "RandomNormalLike"), ("HardSwish",))
+
+
 def test_it_goes_on_past_a_custom_operator_and_into_subgraphs():
     model = parsed("""(float[1,4,8,8] x, bool c) => (float[1,4,8,8] y) {
         a = acme.Mystery(x)

@@ -91,6 +91,28 @@ def test_image_options_reach_the_samples(opfit):
     np.testing.assert_allclose(np.load("y.npz")["y"].reshape(expected.shape), expected, atol=1e-4)
 
 
+def test_a_dump_from_a_board_is_compared_with_the_emulation(opfit):
+    np.save("many.npy", np.random.default_rng(0).standard_normal((8, 1, 3, 8, 8), np.float32))
+    opfit("fit plain.onnx -t snpe -o out --calibration many.npy")
+    opfit("run out --inputs input.npz -o y.npz")
+    Path("dump").mkdir()
+    np.save("dump/y.npy", emulated := np.load("y.npz")["y"])
+    agreeing = opfit("run out --inputs input.npz --compare dump")
+    assert (agreeing.status, agreeing.out.split()[2]) == (0, "agrees")
+    np.save("dump/y.npy", emulated[..., ::-1])
+    departing = opfit("run out --inputs input.npz --compare dump")
+    assert (departing.status, "first departs at" in departing.out) == (1, True)
+    assert opfit("run out --inputs many.npy --compare dump").status == 2
+
+
+def test_a_missed_floor_names_the_layer_and_writes_nothing(opfit):
+    np.save("many.npy", np.random.default_rng(0).standard_normal((8, 1, 3, 8, 8), np.float32))
+    outcome = opfit("fit plain.onnx -t sima -o out --calibration many.npy --min-sqnr 200")
+    assert (outcome.status, Path("out").exists()) == (1, False)
+    assert "To blame  a (Conv" in outcome.out
+    assert outcome.out.endswith("--min-sqnr 200 --verbose\n")
+
+
 def test_html_is_never_written_over_a_model(opfit):
     before = Path("plain.onnx").read_bytes()
     assert opfit("check --html plain.onnx split.onnx").status == 2

@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 from graphs import example
+from models import model as parsed
 
 import opfit
 
@@ -125,6 +126,18 @@ def test_a_quantized_fit_plots_each_layer(show, tmp_path):
     page.locator(".plot circle").last.click(force=True)
     assert f"Own {layers[-1].own_sqnr:.1f} dB" in page.text_content("#tip")
     assert chosen(page) == layers[-1].name
+
+
+def test_a_finding_in_a_subgraph_is_shown_at_its_owner(show):
+    model = parsed("""(float[1,4,8,8] x, bool c) => (float[1,4,8,8] y) {
+        y = If(c) <
+            then_branch = t () => (float[1,4,8,8] p) { p = Tan(x) },
+            else_branch = e () => (float[1,4,8,8] q) { q = Relu(x) }>
+    }""")
+    page = show(opfit.check(model, "sima"))
+    page.click(".row:has-text('Tan')")
+    assert (chosen(page), page.inner_text(".chosen b")) == ("p", "If")
+    assert page.inner_text(".broken dd") == "Tan"
 
 
 def test_a_model_without_nodes(show):

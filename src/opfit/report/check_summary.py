@@ -86,12 +86,21 @@ def _cause(result: CheckResult, cause: Cause, verbose: bool) -> Facts:
         ("rule", [f"{cause.rule} Seen: ", Span(seen, "strong")]),
         ("at", names(nodes, limit, width)),
     ]
-    if cause.cures or (cause.cures is not None and cause.verdict in OBSTACLES):
-        rows.append(("cure", names(cause.cures or (), None, width) or "none known"))
+    if remedy := cure(cause, verbose):
+        rows.append(("cure", remedy))
     if verbose:
         rows.append(("from", f"{cause.source}, {cause.basis}. {cause.url or ''}"))
     title = f": {counted(len(nodes), 'node')}, {some(cause.ops, None if verbose else 4)}"
     return Facts(rows, [Span(cause.verdict, TONES[cause.verdict]), title])
+
+
+def cure(cause: Cause, verbose: bool) -> Text:
+    """The rewrites, and which operators they are known to cure, if not all. It may be empty."""
+    if not cause.cures:
+        return "none known" if cause.cures is not None and cause.verdict in OBSTACLES else ""
+    partly = len(cause.cured_ops) < len(cause.ops)
+    scope = f" for {some(cause.cured_ops, None if verbose else 2)}" if partly else ""
+    return [*names(cause.cures, None, None if verbose else _LINE - len(scope)), scope]
 
 
 def open_shapes(result: CheckResult) -> Iterator[Block]:
@@ -104,3 +113,5 @@ def open_shapes(result: CheckResult) -> Iterator[Block]:
                 "): pin them with --shape, --dim or --inputs, for exact figures and cures.",
             ]
         )
+    elif result.placement.estimated:
+        yield Paragraph("Some sizes depend on the data. The figures count each of them as 1.")

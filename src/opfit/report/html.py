@@ -19,6 +19,7 @@ from opfit.results.fit import FitResult
 
 _ASSETS = Path(__file__).with_name("assets")
 _SCRIPTS = ("dom.js", "view.js", "map.js", "findings.js", "inspector.js", "plot.js", "page.js")
+_STAGES_SHOWN = 200
 _HEAD = Html(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; img-src data:; '
@@ -69,7 +70,7 @@ def _fit(result: FitResult) -> Iterator[Html]:
         tables = map(block, accuracy.quantization(report, verbose=True))
         yield _section("Quantization", tag("div", id="plot") if errors else "", tables)
     placed = [
-        stage_table(result.after.placement),
+        stage_table(result.after.placement, _STAGES_SHOWN),
         *fit_summary.host_nodes(result, True, examples=2),
     ]
     yield from _blocks("Stages", placed)
@@ -89,7 +90,7 @@ def _checks(results: Sequence[CheckResult]) -> Iterator[Html]:
         yield _header(f"{context} · {first.precision}", heading, open_shapes(first))
         yield tag("div.tiles", map(_tile, figures(first)))
         yield from _explorer(labels)
-        yield from _blocks("Stages", [stage_table(first.placement)])
+        yield from _blocks("Stages", [stage_table(first.placement, _STAGES_SHOWN)])
         yield from _blocks("Notes", [Facts([("Note", note)]) for note in first.notes])
     else:
         clear = sum(standing(result).tone == "good" for result in results)

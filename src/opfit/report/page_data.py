@@ -8,6 +8,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import astuple
 
+from opfit.report.check_summary import cure
+from opfit.report.document import spans
 from opfit.report.markup import Html, tag
 from opfit.report.units import some
 from opfit.results.check import Cause, CheckResult
@@ -27,7 +29,6 @@ def view(label: str, result: CheckResult, fitted: bool) -> dict[str, Any]:
     return {
         "label": label,
         "fitted": fitted,
-        "verdicts": result.verdicts,
         "devices": [stage.device for stage in result.placement.stages],
         "columns": NodeRecord.__struct_fields__,
         "nodes": list(map(astuple, result.placement.nodes)),
@@ -79,6 +80,6 @@ def _cause(cause: Cause, result: CheckResult, positions: list[int]) -> dict[str,
         "source": cause.source,
         "url": cause.url,
         "basis": cause.basis,
-        "cures": None if cause.cures is None else ", ".join(cause.cures) or "none known",
+        "cures": "".join(span.text for span in spans(cure(cause, verbose=True))),
         "nodes": nodes,
     }

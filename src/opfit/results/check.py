@@ -49,8 +49,10 @@ class Cause(Struct, frozen=True):
     """The distinct values seen."""
     findings: tuple[int, ...]
     """Positions in `CheckResult.findings`."""
-    cures: tuple[str, ...] | None = None
+    cures: tuple[str, ...] | None
     """Rewrites that cure examples of it. None where no cure was looked for."""
+    cured_ops: tuple[str, ...]
+    """The operators of the examples that were cured."""
 
 
 class CheckResult(Struct, frozen=True):

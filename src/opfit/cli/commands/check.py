@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from opfit.check import check, judges_for
-from opfit.cli.batch import Checker, Outcome, check_each
+from opfit.cli.batch import Outcome, check_each
 from opfit.cli.console import Console
 from opfit.cli.failures import problem
 from opfit.cli.gates import failed_gates, gate_blocks, has_gates
@@ -48,19 +48,22 @@ def execute(options: Namespace, console: Console) -> Status:
 
 
 def _outcomes(options: Namespace, console: Console) -> list[Outcome]:
+    if len(options.models) == 1:
+        return [_check(options, options.models[0])]
+    judges_for(options.target, options.precision, options.deny)  # A mistake here is no model's.
+    return check_each(partial(_check, options), options.models, console.progress)
+
+
+def _check(options: Namespace, model: str) -> list[CheckResult]:
     targets: list[str] | None = options.target
-    checker: Checker = partial(
-        check,
-        target=targets,
+    return check(
+        model,
+        targets,
         precision=options.precision,
         deny=options.deny,
-        detailed=bool(options.target or options.html),
+        detailed=bool(targets or options.html),
         **pinning(options),
     )
-    if len(options.models) == 1:
-        return [checker(options.models[0])]
-    judges_for(options.target, options.precision, options.deny)  # A mistake here is no model's.
-    return check_each(checker, options.models, console.progress)
 
 
 def _cause(error: Unreadable) -> str:

@@ -45,16 +45,17 @@ function across(element, event) {
   return Math.min(Math.max((event.clientX - box.left) / box.width, 0), 0.99999);
 }
 
-/** The first items, with a button that shows more. */
+/** The first items, with a button that shows more, in ever larger steps. */
 function paged(items, pageSize, render) {
   const list = h("div", { class: "paged" });
   const extend = (from) => {
-    const rest = items.length - from - pageSize;
+    const end = 3 * from + pageSize;
+    const rest = items.length - end;
     const click = (event) => {
       event.currentTarget.remove();
-      extend(from + pageSize);
+      extend(end);
     };
-    list.append(...items.slice(from, from + pageSize).map(render));
+    list.append(...items.slice(from, end).map(render));
     if (rest > 0) list.append(h("button", { class: "more", click }, `${grouped(rest)} more…`));
   };
   extend(0);

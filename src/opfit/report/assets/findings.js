@@ -20,7 +20,9 @@ function findingList(view, counterpart, choose) {
       refresh();
     };
     const attributes = { class: `badge ${verdict}`, "aria-pressed": true, click };
-    return h("button", attributes, `${verdict} ${grouped(view.verdicts[verdict] ?? 0)}`);
+    const causes = view.causes.filter((cause) => cause.verdict === verdict);
+    const nodes = new Set(causes.flatMap((cause) => cause.nodes.map(({ node }) => keyOf(node))));
+    return h("button", attributes, `${verdict} ${grouped(nodes.size)}`);
   }
 
   function group(summary, nodes, open) {

@@ -30,7 +30,7 @@ function indexed(data, index) {
       const breach = { name, op, seen, inside, cause };
       const owner = nodes[position];
       breach.node = inside ? { name, op, inside: owner, verdict: cause.verdict } : owner;
-      collect(breaches, breach.node.inside ? name : owner, breach);
+      collect(breaches, keyOf(breach.node), breach);
       return breach;
     });
   }
@@ -41,8 +41,13 @@ function engineOf(node) {
   return node.device === "host" ? "host" : (node.engine ?? "accelerator");
 }
 
+/** A node in a subgraph has no record of its own, so its name stands for it. */
+function keyOf(node) {
+  return node.inside ? node.name : node;
+}
+
 function breachesOf(view, node) {
-  return view.breaches.get(node.inside ? node.name : node) ?? [];
+  return view.breaches.get(keyOf(node)) ?? [];
 }
 
 /** What a node became in `fit`, or what it was made from. */
