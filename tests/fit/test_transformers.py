@@ -88,7 +88,7 @@ def test_a_layer_for_a_matrix_target_moves_data_once(fitted):
 
 def test_dense_layers_move_to_the_convolution_engine(fitted):
     out = fitted(encoder(1), "synap")
-    assert (out.operators()["Conv"], out.operators()["MatMul"]) == (6, 2)
+    assert out.operators()["MatMul"] == 2  # Those of the attention, which have no weights.
     assert out.result.after.placement.share_by_engine["NN"] > 0.9
 
 

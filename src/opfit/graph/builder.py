@@ -140,6 +140,7 @@ class Builder:
         return values
 
 
+@np.errstate(all="ignore")  # Odd constants give NaN here as they would at run time.
 def rebuild(
     graph: Graph,
     replace: Callable[[Node, Node], Sequence[Value] | None],

@@ -143,8 +143,7 @@ def evaluate(node: Node) -> list[Array]:
 
 def _apply(kernel: Callable[..., Any], node: Node, *arrays: Array) -> Array:
     try:
-        with np.errstate(all="ignore"):
-            return np.asarray(kernel(node, *arrays)).astype(node.y.dtype, copy=False)
+        return np.asarray(kernel(node, *arrays)).astype(node.y.dtype, copy=False)
     except (IndexError, ValueError) as error:
         raise OpfitError(
             f"Node {node.name!r} ({node.op}) fails on its constant inputs: {error}.",

@@ -47,7 +47,7 @@ class Constant:
         self._compute = source if callable(source) else None
         self.depth = depth
         if self._compute and depth > _MAX_DEFERRED_DEPTH:  # Evaluation recurses once a level.
-            self._hold(self._compute())
+            self._hold(self.get())
 
     def get(self) -> Array:
         """The data, which the caller must not change."""
@@ -56,7 +56,8 @@ class Constant:
             return self._held
         array = self._recent()
         if array is None:
-            array = np.asarray(self._compute())
+            with np.errstate(all="ignore"):
+                array = np.asarray(self._compute())
             if array.nbytes <= SMALL_BYTES:
                 array = self._hold(array)
             self._recent = weakref.ref(array)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from opfit.graph.builder import rebuild
+from opfit.graph.builder import Builder, rebuild
 from opfit.graph.ir import Graph, Node, Value
 from opfit.graph.views import view_of
 from opfit.legalize.legalizer import Legalizer
-from opfit.legalize.pricing import TAKEN
+from opfit.legalize.pricing import TAKEN, price
 from opfit.rewrites import catalogue
 from opfit.rewrites.raising import LAY_OUT_VIEWS
 from opfit.targets.judge import Judge
@@ -24,7 +24,9 @@ def _cure(legalizer: Legalizer, judge: Judge, node: Node) -> tuple[str, ...]:
     if not node.static:
         return ()
     if view_of(node):
-        return (LAY_OUT_VIEWS.name,)
+        image = Value(node.x.dtype, (1, 2, 3, 4))
+        moves = Builder().op("Reshape", image, shape=(1, 6, 1, 4)).producer
+        return (LAY_OUT_VIEWS.name,) if moves and price(moves, judge) else ()
     inputs = {f"x{index}": x for index, x in enumerate(dict.fromkeys(node.activations))}
     alone = Graph(inputs, {f"y{index}": y for index, y in enumerate(node.outputs)})
     fresh: dict[Value, Value] = {x: x.twin() for x in inputs.values()}

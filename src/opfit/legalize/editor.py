@@ -42,14 +42,15 @@ class Editor(Rewriter):
             if node.y.constant:
                 return node.outputs
             if node.written_as:  # From here on, a node is judged as it will be written.
-                node = node.with_inputs(node.inputs)
+                outputs = [y.twin() for y in node.outputs[: _needed_outputs(graph, old)]]
+                node = Node(node.op, node.inputs, node.attrs, outputs, node.origin)
             if self._is_pinned(node):
                 return node.outputs
-            outputs = (fold(node) if old.activations else None) or self._edit(node)
-            for before, after in zip(old.outputs, outputs):
+            results = (fold(node) if old.activations else None) or self._edit(node)
+            for before, after in zip(old.outputs, results):
                 if not graph.sole_consumer(before):
                     self._shared.add(after)
-            return outputs
+            return results
 
         return rebuild(graph, edit)
 
@@ -95,6 +96,14 @@ class Editor(Rewriter):
         if outputs_seen is not node.outputs:
             self._shared.update(outputs_seen)
         return outputs_seen
+
+
+def _needed_outputs(graph: Graph, node: Node) -> int:
+    """How many outputs remain once the optional ones that nothing reads are left off."""
+    if node.op not in ("GRU", "LSTM", "LayerNormalization", "MaxPool", "RNN"):
+        return len(node.outputs)
+    read = (i for i, y in enumerate(node.outputs) if graph.consumers[y] or y in graph.output_values)
+    return max(read) + 1
 
 
 def _identity(value: Value | None) -> Hashable:

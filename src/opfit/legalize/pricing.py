@@ -40,8 +40,9 @@ def obstacle(node: Node, judge: Judge) -> str | None:
 
 
 def own_op(node: Node) -> str | None:
-    """The operator, if it is the user's own choice."""
-    return None if node.origin.rewrites else node.op
+    """The operator, if it is the user's own choice. Quantizers always carry the user's scales."""
+    is_own = not node.origin.rewrites or node.op in ("QuantizeLinear", "DequantizeLinear")
+    return node.op if is_own else None
 
 
 def price(node: Node, judge: Judge, users_op: str | None = None) -> Price | None:

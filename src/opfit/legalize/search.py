@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from opfit import limits
 from opfit.analysis.bounds import bounds
 from opfit.analysis.work import macs
 from opfit.graph import params
@@ -220,7 +221,8 @@ class Search(Rewriter):
         follows_layout = any(map(self._mover.is_pending, node.operands))
         if own and not follows_layout:
             yield None, ()
-        if all(x.size for x in (*node.operands, *node.outputs)):
+        tensors = (*node.operands, *node.outputs)
+        if node.activations and all(0 < x.nbytes <= limits.MAX_TENSOR_BYTES for x in tensors):
             rewrites = [*self._rewrites.get(node.op, ()), *self._rewrites.get("*", ())]
             stays_itself = own and (own.settled or node.idiom)
             for rewrite in rewrites:

@@ -20,8 +20,12 @@ _CARRIES_MASKS = RESHAPES | {"Add", "Cast", "Concat", "Expand", "Slice", "Transp
 
 
 def finite_masks(graph: Graph, is_refused: Callable[[Node], bool]) -> Graph:
-    """Mend each Where around a Softmax that the target refuses as it is."""
-    fills = {node for node in _mask_makers(graph) if node.op == "Where" and is_refused(node)}
+    """Mend the masks that a rewrite brought in, and each Where that the target refuses as it is."""
+    fills = {
+        node
+        for node in _mask_makers(graph)
+        if node.origin.rewrites or (node.op == "Where" and is_refused(node))
+    }
     guards = {node for node in graph.nodes if _is_nan_guard(node, is_refused)}
     if not fills and not guards:
         return graph

@@ -78,6 +78,8 @@ def product_of_stacks(b: Rewriter, node: Node, choice: tuple[Frame, bool]) -> Va
     c, (batch, swapped) = contraction(node), choice
     (first, rows), (second, columns) = [(c.left, c.rows), (c.right, c.columns)][:: 1 - 2 * swapped]
     left, right = first.enter(b, *batch, rows, c.depth), second.enter(b, *batch, c.depth, columns)
+    # The swapped product is stored transposed, which pays only if it spares every other move.
+    require(not swapped or not any(trace(x)[1].reorders for x in (left, right)), "it moves data")
     with b.terminal():
         return c.result.leave(b, b.op("MatMul", left, right), *batch, rows, columns)
 

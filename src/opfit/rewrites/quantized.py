@@ -80,6 +80,7 @@ def quantize_by_arithmetic(b: Rewriter, node: Node) -> Value:
 @rewrite(
     "QLinearConv",
     "QLinearMatMul",
+    phase="open",
     examples=[
         "uint8 x[2,3] uint8 #w[3,4] #t=4.0 "
         + _SCALES

@@ -97,6 +97,7 @@ def reduce_as_product(b: Rewriter, node: Node) -> Value:
     """A sum or mean is a product with constant weights, which may become a 1x1 convolution."""
     require_float(node.x)
     kept, reduced = _kept_and_reduced(node)
+    require_table(_count(node))
     frame = (*kept, sum(reduced, ()))
     weights = np.full((_count(node), 1), 1 / _count(node) if node.op == "ReduceMean" else 1)
     y = b.op("MatMul", enter(b, node.x, frame), b.constant(weights, node.x.dtype))

@@ -85,6 +85,21 @@ def drop_no_op(b: Rewriter, node: Node) -> Value:
     return x
 
 
+@rewrite(
+    "Split",
+    phase="tidy",
+    exactness="exact",
+    examples=["x[2,5] | y, z, w = Split<axis=1, split=[2,0,3]>(x)"],
+)
+def drop_empty_parts(b: Rewriter, node: Node) -> Replacement:
+    """An empty output of a Split is a constant."""
+    require(node.static and len(node.inputs) == 1 and node.x.size, "a shape is not known")
+    sizes = [y.shape[node["axis"]] for y in node.outputs if y.size]
+    require(len(sizes) < len(node.outputs), "no part is empty")
+    parts = iter(b.emit("Split", [node.x], {"axis": node["axis"], "split": sizes}, len(sizes)))
+    return [next(parts) if y.size else b.constant(np.empty(y.shape), y.dtype) for y in node.outputs]
+
+
 def _is_open(clip: Node, end: str) -> bool:
     return clip[end] in (None, math.inf if end == "max" else -math.inf)
 
