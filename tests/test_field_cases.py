@@ -130,6 +130,11 @@ def test_a_version_gap_is_one_note_and_general_gemms_become_dense_layers(fit):
     assert [attributes(node).get("transB") for node in fitted.nodes()[::2]] == [1, 1]
 
 
+def test_the_release_that_lacked_an_operator_is_named():
+    checked = opfit.check(example("x[1,4] | y = HardSigmoid(x)", opset=13)[0], "snpe")
+    assert any("1.59" in note for note in checked.notes)
+
+
 def test_a_denied_hard_sigmoid_keeps_its_own_alpha_and_beta(fit):
     case = example("x[1,4,4,4] | y = HardSigmoid<alpha=0.25, beta=0.375>(x)", opset=13)
     assert opfit.check(case[0], "snpe").obstacles == 0
@@ -146,6 +151,20 @@ def test_dynamic_quantization_is_named_with_the_way_out():
     checked = opfit.check(model, "snpe-htp")
     assert ("q", "unsupported") in {(f.node, f.verdict) for f in checked.findings}
     assert any("dynamically quantized" in note and "statically" in note for note in checked.notes)
+
+
+def test_causal_attention_is_decomposed_with_a_finite_constant_mask(fit):
+    case = example(
+        "q[1,8,64] k[1,8,64] v[1,8,64] | "
+        "y = Attention<q_num_heads=4, kv_num_heads=4, is_causal=1>(q, k, v)",
+        opset=24,
+    )
+    fitted = fit(case, "snpe-htp")
+    assert fitted.devices == ["accelerator"]
+    assert (fitted.ops().count("MatMul"), fitted.ops().count("Softmax")) == (2, 1)
+    (mask,) = (data for data in fitted.constants().values() if data.shape[-2:] == (8, 8))
+    assert np.isfinite(mask).all()
+    assert ((mask < -1000) == np.triu(np.ones((8, 8), bool), 1)).all()
 
 
 def test_a_known_defect_of_a_release_is_shown_and_the_table_is_followed(fit):
@@ -357,6 +376,12 @@ def test_a_refused_shuffle_is_explained_and_attention_goes_to_rank_four(fit):
     fitted = fit(case, "sima")
     assert fitted.result.fits
     assert {len(shape) for shape in fitted.shapes().values()} == {4}
+
+
+def test_a_refused_shuffle_shows_its_permutation():
+    checked = opfit.check(example(PACKED_HEADS, opset=13)[0], "sima")
+    (finding,) = (f for f in checked.findings if f.node == "shuffle")
+    assert "2,0,3,1,4" in finding.reason.replace(" ", "")
 
 
 def test_a_board_dump_shows_the_resize_that_the_chip_gets_wrong(fit, tmp_path):

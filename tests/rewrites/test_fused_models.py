@@ -110,7 +110,7 @@ def test_a_dynamically_quantized_layer_fits_once_it_may_compute_in_float(target,
     assert (result.approximation or result.verification).sqnr > 30
 
 
-@pytest.mark.parametrize("target", ["spacemit", "synap", "snpe-htp"])
+@pytest.mark.parametrize("target", ["sima", "spacemit", "synap", "snpe-htp"])
 def test_quantized_operators_fit_and_keep_their_codes(target, tmp_path):
     text = """x[1,4,8,8] #s=0.03125 #t=0.109375 uint8 #z=128 |
         q = @QuantizeLinear(x, s, z)
