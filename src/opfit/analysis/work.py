@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from opfit.graph.ir import Node, Value
-from opfit.graph.schemas import split_op
+from opfit.graph.schemas import ELEMENTWISE, RESHAPES, split_op
 from opfit.graph.views import trace
 
 
@@ -25,6 +25,8 @@ def byte_count(value: Value) -> int:
 
 def macs(node: Node) -> int:
     """The multiply-adds of a node, with those of one pass through its subgraphs."""
+    if node.op in ELEMENTWISE or node.op in RESHAPES:
+        return 0
     inputs, y = node.inputs, node.y
     match split_op(node.op)[1]:
         case "Conv" | "ConvInteger" | "FusedConv" | "DeformConv":
@@ -35,11 +37,9 @@ def macs(node: Node) -> int:
             return elements(node.x) * math.prod(sizes(inputs[1])[1:])
         case "MatMul" | "MatMulInteger" | "QLinearMatMul" | "MatMulIntegerToFloat" | "MatMulNBits":
             return elements(y) * _last(node.x)
-        case "DynamicQuantizeMatMul":
-            return elements(y) * _last(node.x)
         case "FusedMatMul" if node.attrs.get("transA"):
             return elements(y) * math.prod(sizes(node.x)[0 if node["transBatchA"] else -2 :][:1])
-        case "FusedMatMul":
+        case "FusedMatMul" | "DynamicQuantizeMatMul":
             return elements(y) * _last(node.x)
         case "Gemm" | "FusedGemm" | "QGemm":
             return elements(node.x) * _last(y)

@@ -10,14 +10,13 @@ from typing import TYPE_CHECKING
 from opfit.errors import OpfitError
 from opfit.graph.encode import lowest_opset
 from opfit.graph.ir import Graph
-from opfit.graph.save import Saver
+from opfit.graph.save import PROTOBUF_LIMIT, save_all
 from opfit.partition.stages import Stage
 
 if TYPE_CHECKING:
     from opfit.targets.schema import Target
 
 JOINED = "model.onnx"
-_PROTOBUF_LIMIT = 2**31 - 2**24
 
 
 def stage_file(index: int, stage: Stage) -> str:
@@ -34,15 +33,14 @@ def write_stages(path: Path, graph: Graph, stages: Sequence[Stage], target: Targ
     shutil.rmtree(path / "stages", ignore_errors=True)  # An attempt that failed verification.
     (path / "stages").mkdir()
     files = [path / stage_file(index, stage) for index, stage in enumerate(stages)]
-    saver = Saver()
-    for part, file in zip([*(stage.graph for stage in stages), graph], [*files, path / JOINED]):
-        saver.save(part, file, lowest_opset(part, target.opset), target.ir_version)
+    parts = zip([*(stage.graph for stage in stages), graph], [*files, path / JOINED])
+    save_all((g, file, lowest_opset(g, target.opset), target.ir_version) for g, file in parts)
     return files
 
 
 def _require_one_file(graph: Graph, target: Target) -> None:
     size = sum(value.nbytes for value in graph.consumers if value.constant and not value.producer)
-    if size >= _PROTOBUF_LIMIT:
+    if size >= PROTOBUF_LIMIT:
         raise OpfitError(
             f"The accelerator stage has {size / 1e9:.1f} GB of weights, but {target.name} reads no "
             "external data, and an ONNX file holds 2 GB at most.",

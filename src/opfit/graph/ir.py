@@ -33,6 +33,7 @@ OPAQUE = np.dtype("V1")
 
 SMALL_BYTES = 2**16
 _MAX_DEFERRED_DEPTH = 16
+_INT = {int}
 _serials = itertools.count()
 
 
@@ -51,13 +52,14 @@ class Constant:
 
     def get(self) -> Array:
         """The data, which the caller must not change."""
-        if self._compute is None:
+        compute = self._compute  # Read once: another thread may be finishing with it.
+        if compute is None:
             assert self._held is not None
             return self._held
         array = self._recent()
         if array is None:
             with np.errstate(all="ignore"):
-                array = np.asarray(self._compute())
+                array = np.asarray(compute())
             if array.nbytes <= SMALL_BYTES:
                 array = self._hold(array)
             self._recent = weakref.ref(array)
@@ -87,7 +89,7 @@ class Value:
     ) -> None:
         self.dtype = dtype
         self.dims = None if dims is None else tuple(dims)
-        self.static = dims is not None and all(type(dim) is int for dim in dims)
+        self.static = dims is not None and set(map(type, dims)) <= _INT
         self.name = name
         """A wish only: `Graph.names` makes names unique."""
         self.constant = constant
@@ -171,7 +173,19 @@ class Node:
     passes as inputs (`schemas.PARAMETERS`) are attributes here. An omitted input is None.
     """
 
-    __slots__ = ("attrs", "idiom", "inputs", "op", "origin", "outputs", "serial", "written_as")
+    __slots__ = (
+        "attrs",
+        "bodies",
+        "idiom",
+        "inputs",
+        "op",
+        "operands",
+        "origin",
+        "outputs",
+        "serial",
+        "static",
+        "written_as",
+    )
 
     def __init__(
         self,
@@ -184,6 +198,11 @@ class Node:
         self.op = op
         self.inputs = tuple(inputs)
         self.attrs = attrs
+        self.bodies: list[Body] = [value for value in attrs.values() if type(value) is Body]
+        self.operands = [value for value in inputs if value is not None]
+        """The inputs that are given."""
+        self.static = all(value.static for value in (*self.operands, *outputs))
+        """Whether every input and output has a known shape."""
         self.outputs = tuple(outputs)
         self.origin = origin
         self.serial = next(_serials)
@@ -211,11 +230,6 @@ class Node:
         return self.inputs[index] if index < len(self.inputs) else None
 
     @property
-    def operands(self) -> list[Value]:
-        """The inputs that are given."""
-        return [value for value in self.inputs if value]
-
-    @property
     def activations(self) -> list[Value]:
         """The inputs that are computed at run time."""
         return [value for value in self.inputs if value and not value.constant]
@@ -236,15 +250,6 @@ class Node:
     def name(self) -> str:
         """The name of the user's node that this is, or that it first came from."""
         return self.origin.nodes[0] if self.origin.nodes else self.op
-
-    @property
-    def static(self) -> bool:
-        """Whether every input and output has a known shape."""
-        return all(value is None or value.static for value in self.inputs + self.outputs)
-
-    @property
-    def bodies(self) -> list[Body]:
-        return [value for value in self.attrs.values() if isinstance(value, Body)]
 
     @property
     def explicit_inputs(self) -> tuple[Value | None, ...]:

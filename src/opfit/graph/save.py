@@ -1,76 +1,49 @@
-"""Writing a graph as an ONNX file, one weight at a time."""
+"""Writing graphs as ONNX files, without ever holding all their weights."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import BinaryIO
+from typing import TypeAlias
 
 import numpy as np
 import onnx
 
 from opfit.graph import wire
 from opfit.graph.encode import Encoded, encode
-from opfit.graph.ir import Graph, Value
-from opfit.graph.tensors import Extent
+from opfit.graph.ir import Array, Graph, Value
 from opfit.graph.types import code_of
 
-_PROTOBUF_LIMIT = 2**31 - 2**24
+PROTOBUF_LIMIT = 2**31 - 2**24
 _PAGE = 4096
+_WRITERS = 2
+_BLOCK_BYTES = 2**22
+_Place: TypeAlias = tuple[Value, Path, int]
+"""A gap in a file that a weight is to fill."""
 
 
-class Saver:
-    """Writes models. A weight that several of them share is computed once, then copied."""
+def save_all(models: Iterable[tuple[Graph, Path, int, int]]) -> None:
+    """Write each graph to its path, at its opset and IR version. A shared weight is computed once.
 
-    def __init__(self) -> None:
-        self._written: dict[Value, Extent] = {}
-
-    def save(self, graph: Graph, path: Path, opset: int, ir_version: int = 0) -> None:
-        """Weights go inside the file, or in `<path>.data` where protobuf cannot hold them."""
+    Weights go inside the file, or in `<path>.data` where protobuf cannot hold them.
+    """
+    places: dict[Value, list[tuple[Path, int]]] = {}
+    for graph, path, opset, ir_version in models:
         encoded = encode(graph, opset, ir_version)
         size = encoded.model.ByteSize() + sum(value.nbytes for value in encoded.weights.values())
-        if size < _PROTOBUF_LIMIT:
-            self._save_inline(encoded, path)
-        else:
-            self._save_apart(encoded, path)
-
-    def _save_inline(self, encoded: Encoded, path: Path) -> None:
-        heads = {}
-        for name, value in encoded.weights.items():
-            head = _describe(name, value).SerializeToString()
-            head += wire.field_header(wire.RAW_DATA_FIELD, value.nbytes)
-            heads[value] = (
-                wire.field_header(wire.INITIALIZER_FIELD, len(head) + value.nbytes) + head
-            )
-        graph = encoded.model.graph.SerializeToString()
-        encoded.model.ClearField("graph")
-        length = len(graph) + sum(len(head) + value.nbytes for value, head in heads.items())
-        with path.open("wb") as file:
-            file.write(encoded.model.SerializeToString())
-            file.write(wire.field_header(wire.GRAPH_FIELD, length) + graph)
-            for value, head in heads.items():
-                file.write(head)
-                self._write_weight(value, file, path)
-
-    def _save_apart(self, encoded: Encoded, path: Path) -> None:
-        data_path = path.with_name(f"{path.name}.data")
-        with data_path.open("wb") as file:
-            for name, value in encoded.weights.items():
-                file.write(bytes(-file.tell() % _PAGE))  # Aligned data can be mapped.
-                tensor = _describe(name, value)
-                tensor.MergeFrom(wire.external_reference(data_path.name, file.tell(), value.nbytes))
-                encoded.model.graph.initializer.append(tensor)
-                self._write_weight(value, file, data_path)
-        path.write_bytes(encoded.model.SerializeToString())
-
-    def _write_weight(self, value: Value, file: BinaryIO, path: Path) -> None:
-        earlier = self._written.get(value)
-        data = earlier.read(value.dtype, value.shape) if earlier else value.data
-        self._written[value] = Extent(path, file.tell(), value.nbytes)
-        file.write(np.ascontiguousarray(data).data)
+        frame = _frame_inline if size < PROTOBUF_LIMIT else _frame_apart
+        for value, file, offset in frame(encoded, path):
+            places.setdefault(value, []).append((file, offset))
+    with ThreadPoolExecutor(_WRITERS) as pool:
+        try:
+            list(pool.map(_fill, places, places.values()))
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def save(graph: Graph, path: Path, opset: int, ir_version: int = 0) -> None:
-    Saver().save(graph, path, opset, ir_version)
+    save_all([(graph, path, opset, ir_version)])
 
 
 def to_proto(graph: Graph, opset: int, ir_version: int = 0) -> onnx.ModelProto:
@@ -79,6 +52,52 @@ def to_proto(graph: Graph, opset: int, ir_version: int = 0) -> onnx.ModelProto:
     for name, value in encoded.weights.items():
         encoded.model.graph.initializer.append(onnx.numpy_helper.from_array(value.data, name))
     return encoded.model
+
+
+def _frame_inline(encoded: Encoded, path: Path) -> list[_Place]:
+    """Write all of a model but the bytes of its weights."""
+    heads = {}
+    for name, value in encoded.weights.items():
+        head = _describe(name, value).SerializeToString()
+        head += wire.field_header(wire.RAW_DATA_FIELD, value.nbytes)
+        heads[value] = wire.field_header(wire.INITIALIZER_FIELD, len(head) + value.nbytes) + head
+    graph = encoded.model.graph.SerializeToString()
+    encoded.model.ClearField("graph")
+    length = len(graph) + sum(len(head) + value.nbytes for value, head in heads.items())
+    places = []
+    with path.open("wb") as file:
+        file.write(encoded.model.SerializeToString())
+        file.write(wire.field_header(wire.GRAPH_FIELD, length) + graph)
+        for value, head in heads.items():
+            file.write(head)
+            places.append((value, path, file.tell()))
+            file.seek(value.nbytes, 1)
+    return places
+
+
+def _frame_apart(encoded: Encoded, path: Path) -> list[_Place]:
+    data_path, offset, places = path.with_name(f"{path.name}.data"), 0, []
+    data_path.write_bytes(b"")
+    for name, value in encoded.weights.items():
+        tensor = _describe(name, value)
+        tensor.MergeFrom(wire.external_reference(data_path.name, offset, value.nbytes))
+        encoded.model.graph.initializer.append(tensor)
+        places.append((value, data_path, offset))
+        offset += value.nbytes + -value.nbytes % _PAGE  # Aligned data can be mapped.
+    path.write_bytes(encoded.model.SerializeToString())
+    return places
+
+
+def _fill(value: Value, places: list[tuple[Path, int]]) -> None:
+    """A block at a time, since a transposed weight is only a view until it is written."""
+    data: Array = np.atleast_1d(value.data.squeeze())
+    rows = max(1, _BLOCK_BYTES // data[0].nbytes)
+    for start in range(0, len(data), rows):
+        block = np.ascontiguousarray(data[start : start + rows])
+        for path, offset in places:
+            with path.open("r+b") as file:
+                file.seek(offset + start * data[0].nbytes)
+                file.write(block.data)
 
 
 def _describe(name: str, value: Value) -> onnx.TensorProto:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 from opfit.graph import params
@@ -15,6 +16,8 @@ from opfit.graph.ir import Node, Value
 from opfit.graph.schemas import RESHAPES
 
 Shape: TypeAlias = tuple[int, ...]
+REMEMBERED = 4096
+"""Models repeat their layers, so the same few views and frames come up again and again."""
 VIEW = "opfit::View"
 """A whole view as one node. It lives only while the legalizer has yet to choose its steps."""
 
@@ -52,6 +55,7 @@ class View(NamedTuple):
         return cls(tuple(merged), tuple(shape))
 
     @classmethod
+    @lru_cache(REMEMBERED)
     def contiguous(cls, shape: Shape) -> View:
         return cls.of([Digit(math.prod(shape), 1)], shape)
 
@@ -81,6 +85,7 @@ class View(NamedTuple):
             groups.append(group)
         return groups
 
+    @lru_cache(REMEMBERED)  # noqa: B019 (a view is a small immutable value)
     def then(self, outer: View) -> View | None:
         """This view followed by another, or None if no single view does both."""
         if not outer.reorders:
@@ -92,6 +97,7 @@ class View(NamedTuple):
         group_of = dict(zip(stored, groups))
         return View.of([inner for digit in outer.digits for inner in group_of[digit]], outer.shape)
 
+    @lru_cache(REMEMBERED)  # noqa: B019
     def inverse(self, source_shape: Shape) -> View:
         """The view that leads back to the source."""
         read = contiguous_digits([digit.size for digit in self.digits])

@@ -28,14 +28,16 @@ class Price(NamedTuple):
 
 def obstacle(node: Node, judge: Judge) -> str | None:
     """Why no accelerator stage can hold a node, whatever the target's table says."""
-    if not node.static or any(not inner.static for b in node.bodies for inner in b.graph.walk()):
+    if not node.static:
         return "a shape depends on the data"
     try:
-        for each in (node, *(inner for body in node.bodies for inner in body.graph.walk())):
-            opset = judge.target.max_opset
-            spell(each.op, each.explicit_inputs, each.attrs, len(each.outputs), opset)
+        spell(node.op, node.explicit_inputs, node.attrs, len(node.outputs), judge.target.max_opset)
     except Unspellable as error:
         return str(error)
+    for body in node.bodies:
+        for inner in body.graph.nodes:
+            if found := obstacle(inner, judge):
+                return found
     return None
 
 

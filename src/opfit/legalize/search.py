@@ -32,8 +32,8 @@ from opfit.targets.judge import Judge
 _MAX_DEPTH = 7
 _MAX_OPTIONAL_DEPTH = 3
 _FAIR_LAYOUT_COST = 3  # The node itself and about one Transpose, which no longer chain would beat.
-_Choice = tuple[Rewrite, int] | None
-"""A rewrite and the index of its variant, or None for keeping the node."""
+_Choice = tuple[Rewrite | None, tuple[Any, ...]]
+"""A rewrite and its variant. None stands for keeping the node."""
 
 
 def by_operator(rewrites: Iterable[Rewrite]) -> dict[str, list[Rewrite]]:
@@ -189,34 +189,31 @@ class Search(Rewriter):
 
     def _best(self, node: Node, own: Price | None, key: Hashable) -> Plan | None:
         if key in self._worked:
-            choice = self._worked[key]
-            variants = choice[0].variants(node) if choice else []
-            if choice is None or (choice[1] < len(variants) and self._may_use(choice[0], node)):
-                variant = variants[choice[1]] if choice else ()
-                if plan := self._attempt(node, own, choice and choice[0], variant, math.inf):
+            rewrite, variant = self._worked[key]
+            if rewrite is None or self._may_use(rewrite, node):
+                if plan := self._attempt(node, own, rewrite, variant, math.inf):
                     return plan
         best: Plan | None = None
-        chosen: _Choice = None
+        chosen: _Choice = None, ()
         least = least_cost(node)
         # A reduction may be better off as another operator, even where a new layout would do.
         fair = 0 if node.op in REDUCTIONS else _FAIR_LAYOUT_COST * least
-        for choice, variant in self._choices(node, own):
-            phase = choice[0].phase if choice else None
-            found = chosen[0].phase if chosen else None
+        for rewrite, variant in self._choices(node, own):
+            phase, found = rewrite and rewrite.phase, chosen[0] and chosen[0].phase
             if phase == "fallback" and (own or (best and found != "fallback")):
                 continue
             if phase == "lower" and best and found == "layout" and best.cost % HOST_COST <= fair:
                 continue
             bound = best.cost if best else math.inf
-            if plan := self._attempt(node, own, choice and choice[0], variant, bound):
-                best, chosen = plan, choice
+            if plan := self._attempt(node, own, rewrite, variant, bound):
+                best, chosen = plan, (rewrite, variant)
                 if plan.cost <= least or self._any_chain:
                     break
         if best:
             self._worked[key] = chosen
         return best
 
-    def _choices(self, node: Node, own: Price | None) -> Iterator[tuple[_Choice, tuple[Any, ...]]]:
+    def _choices(self, node: Node, own: Price | None) -> Iterator[_Choice]:
         """The ways to try. A tie goes to the earlier one."""
         follows_layout = any(map(self._mover.is_pending, node.operands))
         if own and not follows_layout:
@@ -229,8 +226,7 @@ class Search(Rewriter):
                 if self._may_use(rewrite, node) and not (
                     stays_itself and rewrite.phase != "layout"
                 ):
-                    for index, variant in enumerate(rewrite.variants(node)):
-                        yield (rewrite, index), variant
+                    yield from ((rewrite, variant) for variant in rewrite.variants(node))
         if own and follows_layout:
             yield None, ()
 

@@ -12,11 +12,12 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from opfit.graph.builder import Builder
 from opfit.graph.ir import Value
-from opfit.graph.views import Digit, View, contiguous_digits, trace
+from opfit.graph.views import REMEMBERED, Digit, Shape, View, contiguous_digits, trace
 
 
 class Atom(NamedTuple):
@@ -51,7 +52,8 @@ def plain_frame(shape: Sequence[int]) -> Frame:
     return tuple((Atom(axis, size),) if size > 1 else () for axis, size in enumerate(shape))
 
 
-def _cut(view: View, source_shape: Sequence[int]) -> Frame | None:
+@lru_cache(REMEMBERED)
+def _cut(view: View, source_shape: Shape) -> Frame | None:
     groups = view.grouped(view.shape)
     if groups is None:
         return None
@@ -65,7 +67,7 @@ def _cut(view: View, source_shape: Sequence[int]) -> Frame | None:
                 part = min(size, stored[home].size * stored[home].stride // stride)
                 if part < 2 or size % part or (stored[home].size * stored[home].stride) % stride:
                     # The source's axes cut across the view's, so only the order can be kept.
-                    return _cut(view, [math.prod(source_shape)]) if len(stored) > 1 else None
+                    return _cut(view, (math.prod(source_shape),)) if len(stored) > 1 else None
                 found[home].append((stride, Atom(axis, part, inner)))
                 size, stride, inner = size // part, stride * part, inner * part
     return tuple(tuple(atom for _, atom in sorted(group, reverse=True)) for group in found)
@@ -152,7 +154,13 @@ def _digits(frame: Frame, shape: Sequence[int], axes: Mapping[int, int]) -> list
 
 
 def _view(frame: Frame, shape: Sequence[int], axes: Mapping[int, int] | None) -> View:
-    groups = _digits(frame, shape, axes if axes is not None else {a: a for a in range(len(shape))})
+    pairs = enumerate(range(len(shape))) if axes is None else axes.items()
+    return _remembered_view(frame, tuple(shape), tuple(pairs))
+
+
+@lru_cache(REMEMBERED)
+def _remembered_view(frame: Frame, shape: Shape, axes: tuple[tuple[int, int], ...]) -> View:
+    groups = _digits(frame, shape, dict(axes))
     sizes = [math.prod(digit.size for digit in group) for group in groups]
     return View.of([digit for group in groups for digit in group], sizes)
 
