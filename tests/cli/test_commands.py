@@ -85,8 +85,8 @@ def test_image_options_reach_the_samples(opfit):
     Path("photos").mkdir()
     Image.new("RGB", (20, 10), (10, 20, 30)).save("photos/a.png")
     opfit("fit plain.onnx -t snpe -o out")
-    opfit("run out --inputs photos --channels BGR --mean 1,2,3 --scale 1/2 -o y.npz")
-    pixels = np.broadcast_to(np.float32([14.5, 9, 3.5]).reshape(1, 3, 1, 1), (1, 3, 8, 8))
+    opfit("run out --inputs photos --channels BGR --mean -1,2,3 --scale 1/2 -o y.npz")
+    pixels = np.broadcast_to(np.float32([15.5, 9, 3.5]).reshape(1, 3, 1, 1), (1, 3, 8, 8))
     expected = Session(Path("plain.onnx")).run({"x": pixels.copy()})["y"]
     np.testing.assert_allclose(np.load("y.npz")["y"].reshape(expected.shape), expected, atol=1e-4)
 

@@ -17,6 +17,7 @@ class Parser(ArgumentParser):
         # An abbreviation that works today would break when an option is added.
         super().__init__(allow_abbrev=False, formatter_class=_Formatter, **settings)
         self.commands: Mapping[str, Parser] = {}
+        self._negative_number_matcher = re.compile(r"-[\d.]")  # So that -1,0,1 is a value too.
 
     @property
     def options(self) -> dict[str, Action]:
