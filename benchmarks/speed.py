@@ -107,7 +107,8 @@ def race(job: str, models: list[Case], targets: list[str], runs: int) -> Iterato
         "times less memory, over 80 MB": lambda rows: mean_of_large(rows, 2),
     }
     for title, summary in summaries.items():
-        yield f"| **{title}** | | {' | '.join(f'{summary(rows):.1f}' for rows in ratios.values())} |"
+        figures = " | ".join(f"{summary(rows):.1f}" for rows in ratios.values())
+        yield f"| **{title}** | | {figures} |"
 
 
 def mean_of_large(rows: list[tuple[bool, float, float]], column: int) -> float:

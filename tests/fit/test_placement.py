@@ -183,3 +183,18 @@ def test_the_model_is_unchanged_and_the_stages_are_the_same_every_time(tmp_path)
         digests.add(hashlib.sha256((tmp_path / name / "model.onnx").read_bytes()).digest())
     assert len(digests) == 1
     assert model.SerializeToString() == before
+
+
+def test_a_model_of_mixed_floats_is_widened_where_there_is_no_cast(fitted):
+    text = (
+        "float16 x[1,8,12,12] float16 #w[8,8,1,1] | a = Conv(x, w) f = Cast<to=1>(a) "
+        "s = Sigmoid(f) h = Cast<to=10>(s) y = Conv(h, w)"
+    )
+    out = fitted(text, "sima", floor=50)
+    assert (out.devices, out.operators("host")) == ("hah", {"Cast": 2})
+
+
+def test_unread_optional_outputs_are_left_off(fitted):
+    model, feed = example(between_convs("b, places = MaxPool<kernel_shape=[2,2]>(a)"))
+    del model.graph.output[0]
+    assert fitted((model, feed), "sima").devices == "a"

@@ -7,9 +7,9 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 
 from opfit.analysis.idioms import Idiom, mark_idioms
 from opfit.analysis.work import macs
-from opfit.graph.builder import rebuild
+from opfit.graph.builder import Builder, rebuild
 from opfit.graph.infer import frozen
-from opfit.graph.ir import FLOATS, Graph, Node, Value
+from opfit.graph.ir import FLOAT32, FLOATS, Graph, Node, Value
 from opfit.legalize import structure
 from opfit.legalize.editor import Editor
 from opfit.legalize.ledger import Application
@@ -20,6 +20,7 @@ from opfit.rewrites.masks import FINITE_MASKS, finite_masks
 from opfit.rewrites.narrowing import product_for_each_head
 from opfit.rewrites.products import product_as_sum
 from opfit.rewrites.raising import RAISE_IDIOMS, SPLIT_PROJECTIONS
+from opfit.rewrites.widening import NARROW_FLOATS, WIDEN_FLOATS, widen_floats
 from opfit.targets.judge import Judge
 
 MAX_GROWTH = 0.25
@@ -48,6 +49,8 @@ class Legalizer:
     def normalize(self, graph: Graph) -> Graph:
         """One form for each computation, whatever the exporter."""
         graph = self._edit(graph, [*self._of_phase("tidy"), *self._of_phase("open")])
+        if WIDEN_FLOATS in self._rewrites and self._needs_one_float_type(graph):
+            graph = widen_floats(graph, set(filter(self._kept, graph.nodes)))
         if RAISE_IDIOMS in self._rewrites:
             graph = structure.raise_idioms(graph, self._worth_raising)
         if FINITE_MASKS in self._rewrites:
@@ -149,6 +152,14 @@ class Legalizer:
         if all(price(member, self._judge, member.op) for member in idiom.nodes):
             return price(fused, self._judge) is not None
         return self.can_lower(fused)
+
+    def _needs_one_float_type(self, graph: Graph) -> bool:
+        """Whether there are 16-bit nodes to mend, on a target that could not convert around them."""
+        narrow = [n for n in graph.nodes if any(x.dtype in NARROW_FLOATS for x in n.activations)]
+        if not narrow or all(price(node, self._judge, node.op) for node in narrow):
+            return False
+        cast = Builder().cast(Value(NARROW_FLOATS[0], (1, 2, 3, 4)), FLOAT32).producer
+        return cast is not None and price(cast, self._judge) is None
 
     def _needs_matrices(self, node: Node) -> bool:
         if not node.static or node.y.rank < 3 or node.operands[1].rank < 3 or self.accepts(node):

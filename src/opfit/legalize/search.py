@@ -190,9 +190,9 @@ class Search(Rewriter):
     def _best(self, node: Node, own: Price | None, key: Hashable) -> Plan | None:
         if key in self._worked:
             rewrite, variant = self._worked[key]
-            if rewrite is None or self._may_use(rewrite, node):
-                if plan := self._attempt(node, own, rewrite, variant, math.inf):
-                    return plan
+            usable = rewrite is None or self._may_use(rewrite, node)
+            if usable and (plan := self._attempt(node, own, rewrite, variant, math.inf)):
+                return plan
         best: Plan | None = None
         chosen: _Choice = None, ()
         least = least_cost(node)
@@ -270,6 +270,8 @@ class Search(Rewriter):
     def _keep(self, node: Node, own: Price | None) -> Sequence[Value]:
         if own is None:
             raise Declined(f"the target does not take {node.op} here")
+        if self._optional and not own.settled and any(r.phase != "layout" for r, _ in self._chain):
+            raise Declined("it would trade one doubtful node for another")
         self.ledger.spend(own.cost, own.macs, device_nodes=1)
         return self._on_real_inputs(node, anywhere=False).outputs
 

@@ -11,7 +11,17 @@ if TYPE_CHECKING:
 
 # Of two chains that cost the same, the search takes the one from the earlier family.
 FAMILIES = (
-    *("tidying", "raising", "masks", "fusions", "layout", "products", "narrowing", "images"),
+    *(
+        "tidying",
+        "raising",
+        "masks",
+        "widening",
+        "fusions",
+        "layout",
+        "products",
+        "narrowing",
+        "images",
+    ),
     *(
         "convolutions",
         "upsampling",

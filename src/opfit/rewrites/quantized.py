@@ -8,10 +8,11 @@ from opfit.graph import params
 from opfit.graph.builder import Builder
 from opfit.graph.fold import quantized_weights
 from opfit.graph.ir import FLOAT32, Node, Value
-from opfit.graph.views import View, contiguous_digits
+from opfit.graph.views import View, contiguous_digits, trace
 from opfit.rewrites.base import Declined, Rewriter, known, require, rewrite
 
 _SCALES = "#s=0.05 uint8 #z=128 "
+_PAIR = "x[2,3] " + _SCALES + "| q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z)"
 
 
 def dequantized(b: Builder, codes: Value, scale: Value, zero: Value | None, axis: int) -> Value:
@@ -54,27 +55,33 @@ def _parameters(b: Rewriter, node: Node, x: Value) -> tuple[Value, Value | None]
 
 
 @rewrite(
-    "DequantizeLinear", examples=["uint8 x[2,3] " + _SCALES + "| y = DequantizeLinear(x, s, z)"]
+    "DequantizeLinear",
+    examples=["uint8 x[2,3] " + _SCALES + "| y = DequantizeLinear(x, s, z)", _PAIR],
 )
 def dequantize_by_arithmetic(b: Rewriter, node: Node) -> Value:
     """DequantizeLinear is a Sub and a Mul."""
     scale, zero = _parameters(b, node, node.x)
-    x = b.cast(node.x, scale.dtype)
+    source, view = trace(node.x)
+    quantizer = source.made_by("QuantizeLinear")
+    x = b.view(_codes(b, quantizer), view) if quantizer else b.cast(node.x, scale.dtype)
     return b.mul(b.sub(x, zero) if zero else x, scale)
 
 
 @rewrite("QuantizeLinear", examples=["x[2,3] " + _SCALES + "| y = QuantizeLinear(x, s, z)"])
 def quantize_by_arithmetic(b: Rewriter, node: Node) -> Value:
     """QuantizeLinear is a Div, a Round, an Add and a Clip."""
+    return b.carry(_codes(b, node), node.y.dtype)
+
+
+def _codes(b: Rewriter, node: Node) -> Value:
+    """What a QuantizeLinear gives, as floats."""
     require(
         node.y.dtype.kind in "iu" and node.x.dtype == FLOAT32, "the codes are no plain integers"
     )
     scale, zero = _parameters(b, node, node.x)
     steps = b.op("Round", b.div(node.x, scale))
     codes = np.iinfo(node.y.dtype)
-    return b.carry(
-        b.clip(b.add(steps, zero) if zero else steps, codes.min, codes.max), node.y.dtype
-    )
+    return b.clip(b.add(steps, zero) if zero else steps, codes.min, codes.max)
 
 
 @rewrite(
@@ -136,7 +143,7 @@ def drop_dynamic_quantization(b: Rewriter, node: Node) -> Value:
 @rewrite(
     "DequantizeLinear",
     exactness="approximate",
-    examples=["x[2,3] " + _SCALES + "| q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z)"],
+    examples=[_PAIR],
 )
 def drop_quantizers(b: Rewriter, node: Node) -> Value:
     """On a target without integers, a QuantizeLinear and DequantizeLinear pair only clips."""
