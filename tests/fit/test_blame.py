@@ -3,7 +3,7 @@
 from graphs import example
 
 import opfit
-from opfit.rewrites.base import rewrite
+from opfit.rewrites import rewrite
 
 MODEL = "x[1,4,8,8] #w[4,4,3,3] | t = Softsign(x) c = Conv(t, w) y = Conv(c, w)"
 

@@ -141,3 +141,23 @@ def test_a_recurrent_net_is_unrolled(fitted, target):
     out = fitted(text, target)
     assert out.result.fits
     assert "unroll-recurrence" in out.rewrites
+
+
+@pytest.mark.parametrize("target", MAIN_TARGETS)
+def test_a_detectors_choice_of_queries_stays_on_the_device(fitted, target):
+    text = (
+        "x[1,50,64] #w[64,64] #c[64,5] #last=[2] #wide=[1,8,64] #k=[8] | h = MatMul(x, w) "
+        "s = MatMul(h, c) m = ReduceMax<keepdims=0>(s, last) v, i = TopK(m, k) "
+        "u = Unsqueeze(i, last) j = Expand(u, wide) g = GatherElements<axis=1>(h, j) "
+        "t = MatMul(g, w) e = Unsqueeze(v, last) y = Mul(t, e)"
+    )
+    assert fitted(text, target).result.fits
+
+
+@pytest.mark.parametrize("target", MAIN_TARGETS)
+def test_a_cache_is_written_at_a_position_given_at_run_time(fitted, target):
+    text = (
+        "x[1,128] int64 at[1,1] cache[120,128] #w[128,128] | k = MatMul(x, w) "
+        "n = ScatterND(cache, at, k) y = MatMul(n, w)"
+    )
+    assert fitted(text, target).result.fits

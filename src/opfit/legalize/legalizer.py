@@ -154,7 +154,7 @@ class Legalizer:
         return self.can_lower(fused)
 
     def _needs_one_float_type(self, graph: Graph) -> bool:
-        """Whether there are 16-bit nodes to mend, on a target that could not convert around them."""
+        """Whether there are 16-bit nodes to mend, on a target that cannot convert around them."""
         narrow = [n for n in graph.nodes if any(x.dtype in NARROW_FLOATS for x in n.activations)]
         if not narrow or all(price(node, self._judge, node.op) for node in narrow):
             return False

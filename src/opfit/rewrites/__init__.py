@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from opfit.rewrites.base import Rewrite
+from opfit.rewrites.base import Declined, Rewrite, require, rewrite
+
+__all__ = ["Declined", "Rewrite", "catalogue", "require", "rewrite"]
 
 # Of two chains that cost the same, the search takes the one from the earlier family.
 FAMILIES = (
@@ -31,7 +31,16 @@ FAMILIES = (
         "reductions",
         "activations",
     ),
-    *("arithmetic", "functions", "slicing", "indexing", "sampling", "recurrent", "quantized"),
+    *(
+        "arithmetic",
+        "functions",
+        "slicing",
+        "indexing",
+        "addressing",
+        "sampling",
+        "recurrent",
+        "quantized",
+    ),
     *("logic", "definitions"),
     *("fused_layers", "fused_attention", "fused_decoding", "fused_quantized"),
 )
@@ -40,8 +49,6 @@ FAMILIES = (
 @cache
 def catalogue() -> tuple[Rewrite, ...]:
     """Every built-in rewrite, family by family."""
-    from opfit.rewrites.base import Rewrite
-
     modules = [import_module(f"{__name__}.{family}") for family in FAMILIES]
     found = (item for module in modules for item in vars(module).values())
     return tuple(dict.fromkeys(item for item in found if isinstance(item, Rewrite)))

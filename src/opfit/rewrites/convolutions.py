@@ -19,7 +19,7 @@ from opfit.rewrites.normalizations import per_channel
 _CONVS = ("Conv", "ConvTranspose")
 _GROUPED = "x[1,4,5,5] #w[6,2,3,3] #c[6] | y = Conv<group=2, pads=[1,0,1,1]>(x, w, c)"
 _GROUPED_TRANSPOSE = "x[1,4,3,3] #w[4,3,2,2] #c[6] | y = ConvTranspose<group=2>(x, w, c)"
-_TILE_SIZES = (13, 7, 1)
+_TILE_SIZES = (13, 7, 2, 1)
 
 
 def padded(b: Rewriter, x: Value, pads: Sequence[int], value: float = 0) -> Value:

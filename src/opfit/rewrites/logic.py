@@ -14,7 +14,7 @@ from opfit.rewrites.arithmetic import truncated
 from opfit.rewrites.base import Replacement, Rewriter, require, require_float, rewrite
 
 FINITE = "the values are finite"
-_EXACT_IN_FLOAT32 = 2**24
+EXACT_IN_FLOAT32 = 2**24
 _STEEP = 2.0**14  # The largest power of two that fp16 holds with room to spare.
 _PAIR = "x[2,9] z[9] | "
 _MASKS = _PAIR + "p = Greater(x, z) n = Neg(z) q = Less(x, n) "
@@ -125,7 +125,7 @@ def _fits_float32(x: Value) -> bool:
     cast = trace(x)[0].made_by("Cast")
     if cast and cast.x.dtype in FLOATS and cast.x.dtype != FLOAT64:
         return True
-    return bounds(x).within(-_EXACT_IN_FLOAT32, _EXACT_IN_FLOAT32)
+    return bounds(x).within(-EXACT_IN_FLOAT32, EXACT_IN_FLOAT32)
 
 
 @rewrite(
@@ -149,6 +149,14 @@ def cast_by_arithmetic(b: Rewriter, node: Node) -> Value:
     if wanted == BOOL:
         return b.op("Greater", b.op("Abs", y), 0)
     return b.carry(truncated(b, y) if x.dtype in FLOATS and wanted not in FLOATS else y, wanted)
+
+
+@rewrite("Cast", exactness="exact", examples=[_MASKS + "y = Cast<to=1>(p)"])
+def cast_as_where(b: Rewriter, node: Node) -> Value:
+    """A Cast of booleans is a Where that picks 1 or 0."""
+    require(node.x.dtype == BOOL and node.y.dtype in FLOATS, "it is not from booleans to floats")
+    with b.terminal():
+        return b.op("Where", node.x, *(b.constant(number, node.y.dtype) for number in (1, 0)))
 
 
 def _data_inputs(node: Node) -> list[Value]:
