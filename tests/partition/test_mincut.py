@@ -20,6 +20,12 @@ def test_the_cut_is_the_minimum_with_the_smallest_sink_side(seed):
     assert sink_side(count, edges) == min(sides, key=lambda far: (cost(edges, far), len(far)))
 
 
+def test_a_long_path_with_many_small_outlets():
+    path = [SOURCE, *range(2, 30_000)]
+    edges = [(a, b, 20_000) for a, b in itertools.pairwise(path)] + [(a, SINK, 1) for a in path[1:]]
+    assert sink_side(30_000, edges) == {SINK, *path[1:]}
+
+
 def test_a_long_chain_is_cut_at_its_narrowest_link():
     path = [SOURCE, *range(2, 30_000), SINK]
     edges = [(a, b, 1 + abs(a - 20_000)) for a, b in itertools.pairwise(path)]

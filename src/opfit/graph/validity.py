@@ -66,6 +66,7 @@ def require_form(
     outputs: int,
 ) -> None:
     """Hold a node as the file has it against its operator's signature, or raise `ShapeError`."""
+    _require(bool(op), "it names no operator")
     _require(outputs > 0, "it has no output")
     if (form := _form(op, opset)) is None:
         return
