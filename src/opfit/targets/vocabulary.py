@@ -59,6 +59,7 @@ TERMS: dict[str, Term] = {
     "operator": Term("the ONNX operator", str),
     "version": Term("the operator version", int),
     "idiom": Term("the idiom that it is part of", (*IDIOMS, "none")),
+    "follows_idiom": Term("the idiom that its last input comes from", (*IDIOMS, "none")),
     "inputs": Term("the number of inputs", int),
     "live_inputs": Term("each input must be computed at run time", bool),
     "outputs": Term("the number of outputs", int),
@@ -78,6 +79,7 @@ TERMS: dict[str, Term] = {
     "constant_parameters": Term(
         "each shape, axis, bound or other parameter must be constant", bool
     ),
+    "constant_first": Term("the first input must be constant", bool),
     "constant_weights": Term("the second input must be constant", bool),
     "constant_others": Term("every input after the first must be constant", bool),
     "constant_result": Term("the result must be known before the model runs", bool),

@@ -105,8 +105,11 @@ def _snpe() -> list[Edge]:
 def _htp() -> list[Edge]:
     nearest = 'nearest_mode="$", ' + MODE
     average = "{y = AveragePool<kernel_shape=[3,3], $>(x)}"
+    norm = """<float two = {2}, float[8] w> {q = Pow(x, two) m = ReduceMean<axes=[-1]>(q)
+        s = Sqrt(m) r = Reciprocal(s) n = Mul(x, r) y = Mul($)}"""
     wrong = "wrong"
     return [
+        Edge("constant_first", norm, "n, w", "w, n", "risky"),
         Edge("ranks", RELU, "1,2,2,2,2", "1,2,2,2,2,2"),
         Edge(
             "input_rank",

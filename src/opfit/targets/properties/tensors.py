@@ -64,6 +64,12 @@ def idiom(node: Node) -> str:
     return node.idiom or "none"
 
 
+@reads
+def follows_idiom(node: Node) -> str:
+    producer = node.operands[-1].producer
+    return idiom(producer) if producer and producer.idiom != node.idiom else "none"
+
+
 @reads_any
 def inputs(node: Node) -> int:
     return len(node.operands)
@@ -176,6 +182,11 @@ def matching_branches(node: Node) -> bool:
 @reads
 def constant_parameters(node: Node) -> bool:
     return node.op not in PARAMETERS or is_constant(*node.inputs[1:])
+
+
+@reads
+def constant_first(node: Node) -> bool:
+    return is_constant(node.x)
 
 
 @reads_any
