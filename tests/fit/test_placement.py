@@ -9,6 +9,7 @@ from graphs import example
 
 import opfit
 from opfit.demo import demo_model
+from opfit.rewrites import rewrite
 
 NET = (
     "x[1,8,12,12] #w[8,8,3,3] | [first] a = Conv<kernel_shape=[3,3]>(x, w) {} "
@@ -198,3 +199,19 @@ def test_unread_optional_outputs_are_left_off(fitted):
     model, feed = example(between_convs("b, places = MaxPool<kernel_shape=[2,2]>(a)"))
     del model.graph.output[0]
     assert fitted((model, feed), "sima").devices == "a"
+
+
+def test_a_users_rewrite_can_define_a_custom_operator(tmp_path):
+    @rewrite("my.domain::Double", phase="open")
+    def double_as_add(b, node):
+        """Twice a tensor is the tensor plus itself."""
+        return b.add(node.x, node.x)
+
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 17, "my.domain": 1]> '
+        "g (float[1,2,3,4] x) => (float[1,2,3,4] y) { y = my.domain.Double(x) }"
+    )
+    result = opfit.fit(model, "sima", tmp_path / "out", rewrites=[double_as_add], verify=False)
+    x = np.arange(24, dtype=np.float32).reshape(1, 2, 3, 4)
+    assert result.fits
+    np.testing.assert_array_equal(opfit.run(tmp_path / "out", {"x": x})["y"], 2 * x)

@@ -1,5 +1,9 @@
 """Every rewrite, on each of its examples, in each of its variants."""
 
+import fnmatch
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 from graphs import example_graph, run, worst_decibels
@@ -88,3 +92,12 @@ def test_it_survives_half_precision(rewrite, text):
     expected = run(in_half_precision(graph), feeds)
     for result in rewritten(rewrite, graph):
         assert worst_decibels(expected, run(in_half_precision(result), feeds)) >= 40, str(result)
+
+
+def test_the_manual_names_only_rewrites_that_exist():
+    page = (Path(__file__).parents[2] / "docs/rewrites.md").read_text()
+    cures = page.partition("and their cures")[2].partition("## Limits with no cure")[0]
+    names = [rewrite.name for rewrite in catalogue()]
+    patterns = re.findall(r"`([*a-z][\w*]*-[\w*-]+)`", cures)
+    assert len(patterns) > 50
+    assert [pattern for pattern in patterns if not fnmatch.filter(names, pattern)] == []

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import islice
 
 from opfit.graph.builder import Builder
 from opfit.graph.ir import DType, Node, Origin, Value
@@ -31,10 +32,12 @@ def pending_view(x: Value, view: View, origin: Origin) -> Value:
 class Mover:
     """Turns pending views into the cheapest Reshapes and Transposes that the target takes."""
 
-    def __init__(self, ledger: Ledger, price: Callable[[Node], Price | None]) -> None:
+    def __init__(self, ledger: Ledger, price: Callable[[Node], Price | None], plain: bool) -> None:
+        """With `plain`, a view is never split into steps of a lower rank."""
         self.hosted: set[Value] = set()
         """Tensors that the host has anyway, and can rearrange before it hands them over."""
         self._ledger = ledger
+        self._most_routes = 1 if plain else None
         self._price = price
         self._doubtful: dict[Value, float] = {}
         self._routes: dict[tuple[DType, Shape, View], tuple[float, list[Step]]] = {}
@@ -83,9 +86,8 @@ class Mover:
     def _route(self, start: Value, view: View) -> tuple[float, list[Step]]:
         key = start.dtype, start.shape, view
         if key not in self._routes:
-            priced = (
-                (self._cost(start.twin(), steps), steps) for steps in routes(start.shape, view)
-            )
+            options = islice(routes(start.shape, view), self._most_routes)
+            priced = ((self._cost(start.twin(), steps), steps) for steps in options)
             self._routes[key] = min(priced, key=lambda option: option[0])
         return self._routes[key]
 

@@ -27,6 +27,7 @@ from opfit.legalize.movement import HOST_COST, Mover, pending_view
 from opfit.legalize.pricing import Price, least_cost, own_op, price
 from opfit.rewrites.base import Declined, Phase, Rewrite, Rewriter
 from opfit.rewrites.quantized import view_of_quantized
+from opfit.rewrites.raising import LAY_OUT_VIEWS
 from opfit.targets.judge import Judge
 
 _MAX_DEPTH = 7
@@ -62,7 +63,7 @@ class Search(Rewriter):
         self._judge = judge
         self._tidyings = by_operator(r for r in rewrites if r.phase == "tidy")
         self._rewrites = by_operator(r for r in rewrites if r.phase != "tidy")
-        self._mover = Mover(self.ledger, self._price)
+        self._mover = Mover(self.ledger, self._price, plain=LAY_OUT_VIEWS not in rewrites)
         self._mover.hosted.update(inputs)
         self._carriers: set[Value] = set()
         self._chain: list[tuple[Rewrite, str]] = []

@@ -86,7 +86,8 @@ def gather_by_flat_index(b: Rewriter, node: Node) -> Value:
     "ScatterND",
     condition=FINITE,
     examples=[
-        "x[4,5] u[2,5] z[4] #s=[2,1] | v, k = TopK<k=2>(z) i = Reshape(k, s) y = ScatterND(x, i, u)",
+        "x[4,5] u[2,5] z[4] #s=[2,1] | v, k = TopK<k=2>(z) "
+        "i = Reshape(k, s) y = ScatterND(x, i, u)",
         "x[3,3,4] u[5,4] " + _PAIRS + 'y = ScatterND<reduction="add">(x, i, u)',
     ],
 )
