@@ -23,9 +23,9 @@ class Standard:
     def __init__(
         self, outputs: list[Tensors], samples: int, floor: float, jumps_on: Callable[[int], Jumps]
     ) -> None:
-        self._outputs = outputs
+        self.outputs = outputs
         self._samples = samples
-        self._floor = floor
+        self.floor = floor
         self._jumps_on = cache(jumps_on)  # Several runs, so only a mismatch calls for it.
         spoilt = {index for index, each in enumerate(outputs) if has_nan(each)}
         # Rewrites need not agree on a made-up input for which the original means nothing.
@@ -44,7 +44,7 @@ class Standard:
         matched = [index for index, check in enumerate(checks) if check.outcome == "match"]
         if not matched:
             return checks[0]
-        expected = [as_array(outputs[name]) for outputs in self._outputs]
+        expected = [as_array(outputs[name]) for outputs in self.outputs]
         # One small number may be chance. Small on every input, it is a range of its own.
         is_regular = len({array.shape for array in expected}) == 1
         if is_regular and expected[0].size <= _MAX_POOLED_SIZE and len(matched) > 1:
@@ -58,12 +58,12 @@ class Standard:
         return replace(weakest, outcome="unproven", detail=why) if why else weakest
 
     def _check_on(self, feeds: list[int], name: str, results: Sequence[Tensors]) -> OutputCheck:
-        expected = _joined([as_array(self._outputs[index][name]) for index in feeds])
+        expected = _joined([as_array(self.outputs[index][name]) for index in feeds])
         got = _joined([as_array(results[index][name]) for index in feeds])
         lenient = not self._out_of_domain.isdisjoint(feeds)
-        check = check_output(name, expected, got, self._floor, out_of_domain=lenient)
+        check = check_output(name, expected, got, self.floor, out_of_domain=lenient)
         # The coarse floor allows for tipped roundings already.
-        has_slack = self._floor == COARSE_FLOOR and expected.dtype.kind == "f"
+        has_slack = self.floor == COARSE_FLOOR and expected.dtype.kind == "f"
         if check.outcome != "mismatch" or expected.dtype != got.dtype or has_slack:
             return check
         noises = []
@@ -76,7 +76,7 @@ class Standard:
                 return check
             noises.append(noise)
         noise = _joined(noises)
-        return check_output(name, expected, got, self._floor, out_of_domain=lenient, noise=noise)
+        return check_output(name, expected, got, self.floor, out_of_domain=lenient, noise=noise)
 
 
 def _joined(arrays: Sequence[Array]) -> Array:

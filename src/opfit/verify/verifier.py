@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from opfit import limits
 from opfit.analysis.work import byte_count
 from opfit.errors import OpfitError
 from opfit.graph.ir import BFLOAT16, FLOAT16, Array, Graph
-from opfit.graph.load import Model
+from opfit.graph.load import Model, load
 from opfit.graph.runtime import RunError
 from opfit.graph.schemas import split_op
 from opfit.results.verification import OutputCheck, Verification
@@ -22,9 +24,16 @@ from opfit.verify.outputs import (
 from opfit.verify.probes import Prober
 from opfit.verify.references import References, gather
 from opfit.verify.standard import Standard
+from opfit.verify.unrounded import has_pairs, is_within_noise, unrounded
 
 _QUANTIZED_MARKS = ("Quantize", "Dequantize", "QLinear", "Integer", "NBits", "QGemm", "QAttention")
 _MAX_NAMES_SHOWN = 3
+_TIPPED = "it differs by tipped roundings only"
+_TIPPED_NOTE = (
+    "An output is under {:g} dB because ties in the model's own quantizers tip the other way. The "
+    "difference is within its quantization noise, and with the roundings taken out on both sides "
+    "they match at {:g} dB or more."
+)
 
 
 class Verifier:
@@ -33,7 +42,7 @@ class Verifier:
     def __init__(self, model: Model, samples: Sequence[Mapping[str, Array]] | None = None) -> None:
         graph = model.graph
         _require_small_tensors(graph)
-        self.floor = COARSE_FLOOR if _is_coarse(graph) else FLOAT_FLOOR
+        self.floor = _floor(graph)
         self._runner = Runner(graph)
         self._pinned = model.pinned_values
         self._names = [*graph.outputs, *self._runner.stand_ins.compared]
@@ -43,7 +52,7 @@ class Verifier:
         if self._runner.is_random and self._found.refusals:  # Those runs drew numbers too.
             self._found.outputs = self._run([runnable])
         self._graph = graph
-        self._original = self._standard(runnable, graph, self._found.outputs)
+        self._original = self._standard(runnable, graph, self._found.outputs, self.floor)
         self._notes += self._limitations(len(samples))
 
     @property
@@ -62,16 +71,12 @@ class Verifier:
         self, stages: Sequence[Path | Graph], reference: Graph | None = None
     ) -> Verification:
         """Run the stages in order, against the original or else against `reference`."""
-        checks: list[OutputCheck] = []
         try:
-            against = self._original
-            if reference:
-                against = self._standard(reference, reference, self._run([reference]))
-            results = self._run(stages)
+            checks, notes = self._checks(stages, reference)
         except RunError as error:
+            checks, notes = [], []
             failure: str | None = f"onnxruntime cannot run the result: {error}"
         else:
-            checks = [against.check(name, results) for name in self._names]
             differences = (
                 f"Output {check.name!r} differs from the original's: {check.detail}."
                 for check in checks
@@ -89,9 +94,34 @@ class Verifier:
             samples=self._found.samples,
             probes=len(self._found.feeds) - self._found.samples,
             outputs=tuple(checks),
-            notes=(*self._notes, *unproven),
+            notes=(*self._notes, *notes, *unproven),
             failure=failure,
         )
+
+    def _checks(
+        self, stages: Sequence[Path | Graph], reference: Graph | None
+    ) -> tuple[list[OutputCheck], list[str]]:
+        """A check for each output, and any note on how they were made."""
+        against = self._standard_of(reference, self.floor) if reference else self._original
+        results = self._run(stages)
+        checks = [against.check(name, results) for name in self._names]
+        wrong = [check.name for check in checks if check.outcome == "mismatch"]
+        if not wrong or not has_pairs(reference or self._graph):
+            return checks, []
+        plain = unrounded(reference or self._graph)
+        smooth = self._standard_of(plain, _floor(plain, weights_count=False))
+        if not all(is_within_noise(n, against.outputs, smooth.outputs, results) for n in wrong):
+            return checks, []
+        results = self._run(
+            [unrounded(load(s).graph if isinstance(s, Path) else s) for s in stages]
+        )
+        if any(smooth.check(name, results).outcome != "match" for name in wrong):
+            return checks, []
+        excused = [
+            replace(check, outcome="match", detail=_TIPPED) if check.name in wrong else check
+            for check in checks
+        ]
+        return excused, [_TIPPED_NOTE.format(self.floor, smooth.floor)]
 
     def _run_original(
         self, model: Model, samples: Sequence[Mapping[str, Array]]
@@ -126,12 +156,17 @@ class Verifier:
         feeds = [feed | self._pinned for feed in self._found.feeds]
         return self._runner.run(stages, feeds, dict.fromkeys(self._names))
 
-    def _standard(self, model: Runnable, graph: Graph, outputs: list[Tensors]) -> Standard:
+    def _standard_of(self, graph: Graph, floor: float) -> Standard:
+        return self._standard(graph, graph, self._run([graph]), floor)
+
+    def _standard(
+        self, model: Runnable, graph: Graph, outputs: list[Tensors], floor: float
+    ) -> Standard:
         def jumps_on(index: int) -> Jumps:
             feed = self._found.feeds[index] | self._pinned
-            return jumps(self._runner, model, graph, feed, self._names, self.floor)
+            return jumps(self._runner, model, graph, feed, self._names, floor)
 
-        return Standard(outputs, self._found.samples, self.floor, jumps_on)
+        return Standard(outputs, self._found.samples, floor, jumps_on)
 
     def _limitations(self, given: int) -> Iterator[str]:
         if nodes := self._runner.stand_ins.nodes:
@@ -149,13 +184,13 @@ class Verifier:
             yield f"The original fails on every probe: {self._found.refusals[-1]}"
 
 
-def _is_coarse(graph: Graph) -> bool:
-    """Whether the model is already quantized, or computes in half precision."""
-    nodes = list(graph.walk())
+def _floor(graph: Graph, weights_count: bool = True) -> float:
+    """The lower one if the model is already quantized, or computes in half precision."""
+    nodes = [node for node in graph.walk() if weights_count or not node.y.constant]
     names = {split_op(node.op)[1] for node in nodes}
-    return any(mark in name for name in names for mark in _QUANTIZED_MARKS) or any(
-        value.dtype in (FLOAT16, BFLOAT16) for node in nodes for value in node.outputs
-    )
+    is_quantized = any(mark in name for name in names for mark in _QUANTIZED_MARKS)
+    is_half = any(value.dtype in (FLOAT16, BFLOAT16) for node in nodes for value in node.outputs)
+    return COARSE_FLOOR if is_quantized or is_half else FLOAT_FLOOR
 
 
 def _require_small_tensors(graph: Graph) -> None:

@@ -1,0 +1,64 @@
+"""A second look at a quantized model, with its roundings taken out.
+
+A mean of four codes is often an exact tie for the next quantizer, so summing in another order tips
+codes, and each tipped code tips more. Two correct models then differ by all their quantization
+noise. With each quantizer pair as a plain Clip, nothing can tip.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from opfit.graph.builder import Builder, rebuild
+from opfit.graph.ir import Graph, Node, Value
+from opfit.verify.compare import sqnr
+from opfit.verify.execution import Tensors
+from opfit.verify.outputs import as_array
+
+# Two independent quantization noises add up to 3 dB more than one. The rest allows for chance.
+_MARGIN_DB = 6
+
+
+def has_pairs(graph: Graph) -> bool:
+    return any(map(_range_of_pair, graph.nodes))
+
+
+def unrounded(graph: Graph) -> Graph:
+    def clip(_: Node, node: Node) -> list[Value] | None:
+        if (ends := _range_of_pair(node)) and (quantizer := node.x.producer):
+            return [Builder().clip(quantizer.x, *ends)]
+        return None
+
+    return rebuild(graph, clip)
+
+
+def is_within_noise(
+    name: str, reference: Sequence[Tensors], smooth: Sequence[Tensors], got: Sequence[Tensors]
+) -> bool:
+    """Whether `got` is about as near the reference as the reference is to its unrounded self."""
+    expected, *others = (
+        np.nan_to_num(np.concatenate([as_array(each[name]).ravel() for each in side]))
+        for side in (reference, smooth, got)
+    )
+    if any((other.dtype, other.shape) != (expected.dtype, expected.shape) for other in others):
+        return False
+    return sqnr(expected, others[1]) >= sqnr(expected, others[0]) - _MARGIN_DB
+
+
+def _range_of_pair(node: Node) -> tuple[float, float] | None:
+    """What passes through a DequantizeLinear and the QuantizeLinear that it undoes."""
+    quantizer = node.x.made_by("QuantizeLinear") if node.op == "DequantizeLinear" else None
+    if quantizer is None or node.x.dtype.kind not in "iu" or quantizer.x.dtype != node.y.dtype:
+        return None
+    (scale, zero), other = _parameters(node), _parameters(quantizer)
+    if scale is None or zero is None or scale <= 0 or (scale, zero) != other:
+        return None
+    codes = np.iinfo(node.x.dtype)
+    return (codes.min - zero) * scale, (codes.max - zero) * scale
+
+
+def _parameters(node: Node) -> tuple[float | None, float | None]:
+    zero = node.input(2)
+    return node.operands[1].scalar, zero.scalar if zero else 0
