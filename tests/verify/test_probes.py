@@ -61,3 +61,12 @@ def test_an_integer_takes_the_value_that_it_is_compared_with():
 def test_a_length_leaves_most_of_its_sequence_in_play():
     text = "(int64[1,100] ids, int64[1] lengths) => (bool y) { y = Less(ids, lengths) }"
     assert all(50 <= probe["lengths"] <= 100 for probe in probes(text))
+
+
+def test_a_mask_is_known_by_its_use():
+    text = """(int64[1,9] a, float[1,9] b, float[1,9] gate, int64[1,9] other) => (float y) {
+        c = Cast<to=1>(a) d = Sub(one, c) e = Sub(one, b) f = Mul(e, fill) g = Sub(one, gate)
+        h = Cast<to=1>(other) y = Sum(d, f, g, h) }"""
+    found = probes(text, 2, one=np.float32(1), fill=np.float32(-1e4))
+    masks = [[name for name, x in probe.items() if set(x.flat) == {0, 1}] for probe in found]
+    assert masks == [["a", "b"], ["a", "b", "other"]]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opfit.analysis.work import sizes
+from opfit.analysis.work import elements, sizes
 from opfit.graph.ir import FLOATS, Array, DType, Graph, Value
 from opfit.graph.types import value_of_type
 from opfit.verify.roles import Role, role_of
@@ -53,6 +53,11 @@ class _Draw:
         self._random = np.random.default_rng([index, position])
         self._index = index
         self._style = style
+
+    def tries_a_mask(self, value: Value, role: Role) -> bool:
+        """A wide integer of no known use is often a mask, so every third probe takes it for one."""
+        is_wide = value.dtype.kind == "i" and value.dtype.itemsize > 1 and elements(value) > 1
+        return is_wide and not role.is_count and self._index % 3 == 1
 
     def mask(self, shape: tuple[int, ...]) -> Array:
         """No row is fully masked, and a mask of one element takes both values in turn."""
@@ -115,7 +120,7 @@ def _fill(value: Value, role: Role, draw: _Draw) -> Any:
     shape, dtype = sizes(value), value.dtype
     if dtype.kind == "O":
         return draw.words(shape)
-    if role.is_mask and not role.limit:
+    if not role.limit and (role.is_mask or draw.tries_a_mask(value, role)):
         values = draw.mask(shape)
     elif dtype.kind in "iu":
         values = draw.integers(shape, dtype, role)

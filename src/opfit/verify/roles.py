@@ -18,6 +18,7 @@ _TABLES = {
     ("com.microsoft::RotaryEmbedding", 1): 2,
     **{(_EMBEDDING, ids): table for ids, table in ((0, 2), (1, 4), (8, 3))},
 }
+_LEAST_FILL = -1000
 _MAX_FOLLOWED = 256
 _SEQUENCE_LENGTHS = 4
 
@@ -43,7 +44,7 @@ def role_of(graph: Graph, source: Value) -> Role:
         for node in graph.consumers.get(value, ()):
             for position, operand in enumerate(node.inputs):
                 if operand is value:
-                    _note_use(role, node, position, is_integer=source.dtype.kind in "iu")
+                    _note_use(role, graph, node, position, is_integer=source.dtype.kind in "iu")
             if len(reached) < _MAX_FOLLOWED and _passes_on(node, value):
                 reached += [output for output in node.outputs if output not in reached]
     if "len" in source.name.lower() and source.dtype.kind in "iu" and not role.limit:
@@ -60,8 +61,10 @@ def _passes_on(node: Node, value: Value) -> bool:
     return node.op in ELEMENTWISE and value.dtype.kind in "iu" and node.y.dtype.kind in "iu"
 
 
-def _note_use(role: Role, node: Node, position: int, *, is_integer: bool) -> None:
+def _note_use(role: Role, graph: Graph, node: Node, position: int, *, is_integer: bool) -> None:
     role.needs_positive |= node.op in _NEEDS_POSITIVE and position == 0
+    if node.op == "Sub" and position == 1 and node.x.scalar == 1:  # `1 - x` inverts a mask.
+        role.is_mask |= is_integer or _becomes_a_fill(graph, node.y)
     if not is_integer:
         return
     if (limit := _index_limit(node, position)) is not None:
@@ -80,6 +83,15 @@ def _note_use(role: Role, node: Node, position: int, *, is_integer: bool) -> Non
         role.is_count, role.limit = True, _least_size(node.x, slice(1)) + 1
     elif node.op in _TAKES_SIZES:
         role.is_count |= position > 0 or node.op not in PARAMETERS
+
+
+def _becomes_a_fill(graph: Graph, inverted: Value) -> bool:
+    """Whether it is multiplied by a large negative number, or picks where one goes."""
+    return any(
+        (node.op == "Cast" and node.y.dtype == BOOL)
+        or (node.op == "Mul" and any((v.scalar or 0) <= _LEAST_FILL for v in node.operands))
+        for node in graph.consumers[inverted]
+    )
 
 
 def _index_limit(node: Node, position: int) -> int | None:
