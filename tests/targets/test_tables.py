@@ -87,10 +87,6 @@ def test_built_in_targets_pass_the_checks_on_a_users(name):
     assert target.name == name
 
 
-def test_every_file_is_a_built_in_target():
-    assert {path.stem for path in DATA.glob("*.toml")} == {*builtin_names(), "schemes"}
-
-
 def test_every_term_has_a_function():
     assert PROPERTIES.keys() | {"version", PRECISION} == TERMS.keys()
 

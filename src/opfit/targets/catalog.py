@@ -18,10 +18,7 @@ from opfit.targets.wording import conditions, sentence
 
 TargetLike: TypeAlias = str | os.PathLike[str] | Target
 
-_BUILTIN = (
-    *("sima", "sima-3.0", "spacemit", "spacemit-2026.08", "synap", "snpe", "snpe-htp"),
-    *("rml-directml", "rml-miopen", "rml-mps"),
-)
+_BUILTIN = tuple(sorted(path.stem for path in DATA.glob("*.toml") if path.stem != "schemes"))
 
 
 def builtin_names() -> tuple[str, ...]:
@@ -79,7 +76,7 @@ def _from_file(path: Path, extended_by: tuple[Path, ...]) -> tuple[Table, Target
         table = credited(table, path.name)
     table = merged(base, defaults | table, path)
     target = validation.parsed(table, path)
-    handoffs = {_builtin_table(name)["handoff"] for name in _BUILTIN}
+    handoffs = set(filter(None, (_builtin(name).handoff for name in _BUILTIN)))
     validation.Validator(target, path, sorted(handoffs)).check(own)
     return table, target
 
