@@ -35,8 +35,8 @@ def reads_any(reader: _R) -> _R:
 
 
 def reads(reader: _R) -> _R:
-    """The same, for a property that needs an input and ONNX's meaning of the attributes."""
-    READERS[reader.__name__] = lambda n: reader(n) if n.inputs and schema(n.op) else None
+    """The same, for a property that needs a first input and ONNX's meaning of the attributes."""
+    READERS[reader.__name__] = lambda n: reader(n) if n.input(0) and schema(n.op) else None
     return reader
 
 
