@@ -151,6 +151,14 @@ def test_after_a_kill_the_next_run_restores_and_tidies(out, before_moving):
     assert contents(out.parent) == {"out/plan.json": "new", "out/notes.txt": "mine"}
 
 
+def test_runs_into_folders_of_one_name_do_not_meet(tmp_path):
+    with staged(tmp_path / "new" / "out") as slower:
+        fill(slower.path, {"plan.json": "slow"})
+        write(tmp_path / "out", {"plan.json": "fast"})
+        slower.commit()
+    assert contents(tmp_path) == {"new/out/plan.json": "slow", "out/plan.json": "fast"}
+
+
 def test_of_two_runs_at_once_the_slower_fails_whole(out):
     with pytest.raises(OpfitError, match="Another run"), staged(out) as slower:
         fill(slower.path, {"a": "slow"})

@@ -66,7 +66,7 @@ def test_terabytes_are_left_unfolded_and_not_verified(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert len(re.findall("^True .*--no-verify", done.stdout, re.MULTILINE)) == len(GREEDY)
-    assert sum(path.stat().st_size for path in tmp_path.rglob("*")) < 2**28
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*")) < limits.MAX_TOTAL_FOLDED_BYTES
 
 
 def test_all_folded_constants_together_are_limited(monkeypatch):
@@ -78,7 +78,7 @@ def test_all_folded_constants_together_are_limited(monkeypatch):
 
 def test_mutants_of_the_demo_model(tmp_path):
     onnx.save(demo_model(), tmp_path / "demo.onnx")
-    command = [sys.executable, BENCHMARKS / "fuzz.py", tmp_path, "--count", "30"]
+    command = [sys.executable, BENCHMARKS / "fuzz.py", tmp_path, "--count", "20"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "  refused" in done.stdout

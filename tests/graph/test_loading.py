@@ -219,7 +219,7 @@ def test_models_in_memory_are_left_unchanged(tmp_path):
 @pytest.mark.parametrize("too_large", [False, True])
 def test_saving(tmp_path, monkeypatch, too_large):
     if too_large:
-        monkeypatch.setattr(saving, "_PROTOBUF_LIMIT", 1000)
+        monkeypatch.setattr(saving, "PROTOBUF_LIMIT", 1000)
     save(load(model(DENSE, w=W)).graph, tmp_path / "m.onnx", 17)
     onnx.checker.check_model(tmp_path / "m.onnx", full_check=True)
     assert (tmp_path / "m.onnx.data").exists() == too_large

@@ -51,7 +51,7 @@ class Staging:
             self.path.rename(directory)
         finally:
             _restore(self._workspace, directory)
-        for abandoned in _workspaces(directory):
+        for abandoned in _workspaces(self._workspace.parent, directory):
             if abandoned != self._workspace:  # Moved first: a live run then fails as a whole.
                 with suppress(OSError):
                     abandoned.rename(self._workspace / abandoned.name)
@@ -82,10 +82,10 @@ def staged(directory: str | os.PathLike[str], inputs: Iterable[Path] = ()) -> It
                 raise OpfitError(f"The output folder {shown} holds {str(path)!r}.", _ANOTHER)
         if Path.cwd().is_relative_to(place):
             raise OpfitError(f"The output folder {shown} holds the working directory.", _ANOTHER)
-        for abandoned in _workspaces(place):
+        home = next(parent for parent in place.parents if parent.exists())
+        for abandoned in _workspaces(home, place):
             _restore(abandoned, place)
         _require_replaceable(place)
-        home = next(parent for parent in place.parents if parent.exists())
         workspace = Path(tempfile.mkdtemp(prefix=_prefix(place), dir=home))
         try:
             yield Staging(place, workspace)
@@ -101,12 +101,12 @@ def staged(directory: str | os.PathLike[str], inputs: Iterable[Path] = ()) -> It
 
 def _prefix(directory: Path) -> str:
     """Tells this folder's workspaces from those of any other."""
-    digest = zlib.crc32(os.fsencode(directory.name))
+    digest = zlib.crc32(os.fsencode(directory))
     return f".{directory.name[:_MAX_NAME_SHOWN]}.opfit-{digest:08x}-"
 
 
-def _workspaces(directory: Path) -> list[Path]:
-    return list(directory.parent.glob(f"{glob.escape(_prefix(directory))}*"))
+def _workspaces(home: Path, directory: Path) -> list[Path]:
+    return list(home.glob(f"{glob.escape(_prefix(directory))}*"))
 
 
 def _restore(workspace: Path, directory: Path) -> None:

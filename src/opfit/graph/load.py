@@ -16,10 +16,8 @@ from opfit.graph.pins import Pins, pin
 from opfit.graph.reader import Reader, Scope, require_node_count, standard_opset
 from opfit.graph.schemas import OLDEST_OPSET, OPSET
 from opfit.graph.source import ModelLike, Source, open_model
-from opfit.graph.tensors import TensorReader
+from opfit.graph.tensors import EXPORT_AGAIN, TensorReader
 from opfit.graph.types import value_of_type
-
-_EXPORT_AGAIN = "Export or download the model again."
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +43,7 @@ def declared_inputs(source: Source) -> dict[str, Value]:
     inputs: dict[str, Value] = {}
     for entry in graph.input:
         if entry.name in inputs:
-            raise OpfitError(f"Input {entry.name!r} is defined twice.", _EXPORT_AGAIN)
+            raise OpfitError(f"Input {entry.name!r} is defined twice.", EXPORT_AGAIN)
         if entry.name not in weights:
             inputs[entry.name] = _declared(entry)
     return inputs
@@ -57,7 +55,7 @@ def _declared(entry: onnx.ValueInfoProto) -> Value:
         is_typed = value.dtype != OPAQUE or value.opaque_type
         if entry.name and is_typed and len(value.dims or ()) <= limits.MAX_RANK:
             return value
-    raise OpfitError(f"Input {entry.name!r} has no valid name, type or shape.", _EXPORT_AGAIN)
+    raise OpfitError(f"Input {entry.name!r} has no valid name, type or shape.", EXPORT_AGAIN)
 
 
 def _require_few_nodes(proto: onnx.ModelProto) -> None:
@@ -88,7 +86,7 @@ def load(model: ModelLike | Source, pins: Pins | None = None) -> Model:
             "Export it again at opset 17.",
         )
     if not proto.graph.output:
-        raise OpfitError("The model has no outputs.", _EXPORT_AGAIN)
+        raise OpfitError("The model has no outputs.", EXPORT_AGAIN)
     _require_few_nodes(proto)
     inputs = pin(declared_inputs(source), pins or Pins())
     reader = Reader(Builder(), TensorReader(source.path), proto.functions)

@@ -8,7 +8,7 @@ import onnx
 
 from opfit.errors import OpfitError
 
-_NEXT_STEP = "The graph is broken: export the model again, or undo the last edit to it."
+BROKEN_GRAPH = "The graph is broken: export the model again, or undo the last edit to it."
 
 
 def in_order(
@@ -22,7 +22,7 @@ def in_order(
     for index, node in enumerate(nodes):
         for name in filter(None, node.output):
             if producers.setdefault(name, index) != index:
-                raise OpfitError(f"Tensor {name!r} is defined twice.", _NEXT_STEP)
+                raise OpfitError(f"Tensor {name!r} is defined twice.", BROKEN_GRAPH)
     done, waiting = set(), set()
     for first in range(len(nodes)):
         stack = [first]
@@ -36,13 +36,13 @@ def in_order(
                     yield nodes[index]
                 continue
             if index in waiting:
-                raise OpfitError(f"The graph has a cycle through {missing[0]!r}.", _NEXT_STEP)
+                raise OpfitError(f"The graph has a cycle through {missing[0]!r}.", BROKEN_GRAPH)
             waiting.add(index)
             for name in missing:
                 if name not in producers:
                     reader = nodes[index].name or nodes[index].op_type
                     cause = f"Node {reader!r} reads {name!r}, which nothing defines."
-                    raise OpfitError(cause, _NEXT_STEP)
+                    raise OpfitError(cause, BROKEN_GRAPH)
                 stack.append(producers[name])
 
 

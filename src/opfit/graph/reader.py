@@ -32,14 +32,13 @@ from opfit.graph.ir import (
     Origin,
     Value,
 )
-from opfit.graph.order import in_order
+from opfit.graph.order import BROKEN_GRAPH, in_order
 from opfit.graph.schemas import plain_attribute, schema
 from opfit.graph.spelling import Unspellable
 from opfit.graph.tensors import TensorReader
 from opfit.graph.upgrade import Draft, upgrade
 from opfit.graph.validity import require_form, require_sense
 
-_EXPORT_AGAIN = "Export the model again, or undo the last edit to it."
 # A node that makes no sense can trip any step of reading it. `ShapeError` is a ValueError.
 _MEANINGLESS = (ArithmeticError, AssertionError, LookupError, TypeError, Unspellable, ValueError)
 _MAX_SHOWN = 6
@@ -130,13 +129,13 @@ class Reader:
         for proto in in_order(nodes, values.__contains__):
             for name, value in zip(proto.output, self._node(proto, scope)):
                 if name in values and not scope.depth:
-                    raise OpfitError(f"Tensor {name!r} is defined twice.", _EXPORT_AGAIN)
+                    raise OpfitError(f"Tensor {name!r} is defined twice.", BROKEN_GRAPH)
                 if name:
                     values[name] = value
                     if not value.name and not self._origin:
                         value.name = scope.prefix + name
         if missing := [name for name in outputs if values.get(name) is None]:
-            raise OpfitError(f"Nothing computes the output {missing[0]!r}.", _EXPORT_AGAIN)
+            raise OpfitError(f"Nothing computes the output {missing[0]!r}.", BROKEN_GRAPH)
         return [values[name] for name in outputs]
 
     def _node(self, proto: onnx.NodeProto, scope: Scope) -> Sequence[Value]:

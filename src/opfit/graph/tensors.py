@@ -18,7 +18,7 @@ from opfit.graph.types import dtype_of
 
 _ELEMENT_TYPES = frozenset(onnx.helper.get_all_tensor_dtypes())
 _MOST_IN_A_BYTE = 4
-_EXPORT_AGAIN = "Export or download the model again."
+EXPORT_AGAIN = "Export or download the model again."
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,14 +50,14 @@ class TensorReader:
         by_name: dict[str, Value] = {}
         for value in values:
             if by_name.setdefault(value.name, value) is not value:
-                raise OpfitError(f"Tensor {value.name!r} is defined twice.", _EXPORT_AGAIN)
+                raise OpfitError(f"Tensor {value.name!r} is defined twice.", EXPORT_AGAIN)
         return by_name
 
     def value(self, tensor: onnx.TensorProto, name: str) -> Value:
         shape = tuple(tensor.dims)
         is_shape = len(shape) <= limits.MAX_RANK and min(shape, default=0) >= 0
         if tensor.data_type not in _ELEMENT_TYPES or not is_shape:
-            raise OpfitError(f"Tensor {name!r} has no valid type or shape.", _EXPORT_AGAIN)
+            raise OpfitError(f"Tensor {name!r} has no valid type or shape.", EXPORT_AGAIN)
         dtype = dtype_of(tensor.data_type)
         if tensor.data_location != onnx.TensorProto.EXTERNAL:
             count = math.prod(shape)
@@ -82,7 +82,7 @@ class TensorReader:
             flat = indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape)
             dense.flat[flat] = values
         except (IndexError, TypeError, ValueError):
-            raise OpfitError(f"Sparse tensor {name!r} has bad indices.", _EXPORT_AGAIN) from None
+            raise OpfitError(f"Sparse tensor {name!r} has bad indices.", EXPORT_AGAIN) from None
         return Value.of(dense, name)
 
     def _extent(self, tensor: onnx.TensorProto, name: str, needed: int | None) -> Extent:
@@ -93,12 +93,12 @@ class TensorReader:
         path, size = self._files[location]
         numbers = entries.get("offset", "0"), entries.get("length", "0")
         if not all(number.isdecimal() and len(number) < 20 for number in numbers):
-            raise OpfitError(f"Tensor {name!r} has a bad offset or length.", _EXPORT_AGAIN)
+            raise OpfitError(f"Tensor {name!r} has a bad offset or length.", EXPORT_AGAIN)
         offset, length = map(int, numbers)
         length = length or (size - offset if needed is None else needed)
         if offset + length > size:
             raise OpfitError(
-                f"The data file {location!r} is too short for tensor {name!r}.", _EXPORT_AGAIN
+                f"The data file {location!r} is too short for tensor {name!r}.", EXPORT_AGAIN
             )
         if needed not in (None, length):
             raise _misfit(name)
@@ -135,7 +135,7 @@ def _decode(tensor: onnx.TensorProto, name: str) -> Array:
 
 
 def _misfit(name: str) -> OpfitError:
-    return OpfitError(f"The data of tensor {name!r} does not match its shape.", _EXPORT_AGAIN)
+    return OpfitError(f"The data of tensor {name!r} does not match its shape.", EXPORT_AGAIN)
 
 
 def _decode_packed(tensor: onnx.TensorProto, name: str, extent: Extent) -> Array:
