@@ -42,9 +42,9 @@ def arrange(
     condition: Conditioner,
 ) -> Arrangement:
     legalizer = Legalizer(judge, rewrites, pinned)
-    exact = legalizer.normalize(graph)
+    exact = legalizer.open(graph)
     approximate = legalizer.approximate(exact)
-    graph, kept = condition(exact if approximate is exact else legalizer.normalize(approximate))
+    graph, kept = condition(legalizer.normalize(approximate))
     pinned = {**kept, **pinned}
 
     def attempt(unchanged: set[str], lavish: bool) -> Arrangement:

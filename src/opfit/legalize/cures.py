@@ -30,9 +30,8 @@ def _cure(legalizer: Legalizer, judge: Judge, node: Node) -> tuple[str, ...]:
     inputs = {f"x{index}": x for index, x in enumerate(dict.fromkeys(node.activations))}
     alone = Graph(inputs, {f"y{index}": y for index, y in enumerate(node.outputs)})
     fresh: dict[Value, Value] = {x: x.twin() for x in inputs.values()}
-    lowered = legalizer.legalize(
-        legalizer.normalize(rebuild(alone, lambda *_: None, fresh)), lavish=True
-    )
+    opened = legalizer.open(rebuild(alone, lambda *_: None, fresh))
+    lowered = legalizer.legalize(legalizer.normalize(opened), lavish=True)
     computing = [new for new in lowered.nodes if not view_of(new) and new.op != "Cast"]
     if any(judge.assess(new).verdict not in TAKEN for new in computing):
         return ()

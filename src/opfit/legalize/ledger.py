@@ -31,6 +31,8 @@ class Plan:
     cost: float = 0
     macs: int = 0
     device_nodes: int = 0
+    doubts: int = 0
+    """How many of those nodes are slow or risky."""
     outputs: Sequence[Value] = ()
     views: list[tuple[Value, View, Value]] = field(default_factory=list)
     applications: list[Application] = field(default_factory=list)
@@ -45,11 +47,12 @@ class Ledger:
         self.ran_out_of_macs = False
         self._views: dict[Value, dict[View, Value]] = {}
 
-    def spend(self, cost: float, macs: int = 0, device_nodes: int = 0) -> None:
+    def spend(self, cost: float, macs: int = 0, device_nodes: int = 0, doubts: int = 0) -> None:
         plan = self.plan
         plan.cost += cost
         plan.macs += macs
         plan.device_nodes += device_nodes
+        plan.doubts += doubts
         if plan.cost >= plan.bound:
             raise Declined("another chain is cheaper")
         if plan.macs > self.most_macs:
@@ -83,7 +86,7 @@ class Ledger:
         return plan
 
     def adopt(self, plan: Plan) -> Sequence[Value]:
-        self.spend(plan.cost, plan.macs, plan.device_nodes)
+        self.spend(plan.cost, plan.macs, plan.device_nodes, plan.doubts)
         self.plan.applications += plan.applications
         for made in plan.views:
             self.add_view(*made)

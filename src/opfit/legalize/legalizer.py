@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Hashable, Iterable, Sequence
+from functools import partial
 
 from opfit.analysis.idioms import Idiom, mark_idioms
 from opfit.analysis.work import macs
 from opfit.graph.builder import Builder, rebuild
 from opfit.graph.infer import frozen
 from opfit.graph.ir import FLOAT32, FLOATS, Graph, Node, Value
+from opfit.graph.views import view_of
 from opfit.legalize import structure
 from opfit.legalize.editor import Editor
 from opfit.legalize.ledger import Application
@@ -41,22 +43,24 @@ class Legalizer:
         self._pinned = frozenset(pinned)
         self._rewrites = [r for r in rewrites if r.exactness != "approximate"]
         self._approximations = [r for r in rewrites if r.exactness == "approximate"]
-        self._lowerings = [
-            r for phase in ("tidy", "layout", "lower", "fallback") for r in self._of_phase(phase)
-        ]
+        self._layouts = [*self._of_phase("tidy"), *self._of_phase("layout")]
+        self._lowerings = [*self._layouts, *self._of_phase("lower"), *self._of_phase("fallback")]
         self._probed: dict[Hashable, bool] = {}
 
+    def open(self, graph: Graph) -> Graph:
+        """The graph without no-ops and duplicates, and with refused composites spelled out."""
+        return self._edit(graph, [*self._of_phase("tidy"), *self._of_phase("open")])
+
     def normalize(self, graph: Graph) -> Graph:
-        """One form for each computation, whatever the exporter."""
-        graph = self._edit(graph, [*self._of_phase("tidy"), *self._of_phase("open")])
+        """One form for each computation of an opened graph, whatever the exporter."""
         if WIDEN_FLOATS in self._rewrites and self._needs_one_float_type(graph):
             graph = widen_floats(graph, set(filter(self._kept, graph.nodes)))
         if RAISE_IDIOMS in self._rewrites:
-            graph = structure.raise_idioms(graph, self._worth_raising)
+            # In a quantized model, the least change of rounding tips codes, and that cascades.
+            is_touchy = any(node.op.endswith("QuantizeLinear") for node in graph.nodes)
+            graph = structure.raise_idioms(graph, partial(self._worth_raising, is_touchy))
         if FINITE_MASKS in self._rewrites:
-            graph = finite_masks(
-                graph, lambda node: not self._kept(node) and not self.accepts(node)
-            )
+            graph = finite_masks(graph, lambda node: not (self._kept(node) or self.accepts(node)))
         return self._edit(graph, [*self._of_phase("tidy"), *self._of_phase("fuse")])
 
     def approximate(self, graph: Graph) -> Graph:
@@ -78,8 +82,19 @@ class Legalizer:
         if SPLIT_PROJECTIONS in self._rewrites:
             graph = structure.split_projections(graph, self.accepts, kept)
         mark_idioms(graph)
-        graph = self._search(graph, self._pinned.union(unchanged), lavish)
-        return self._edit(graph, self._of_phase("fuse"), keep_legal=True)
+        unchanged = self._pinned.union(unchanged)
+        lowered = self._search(graph, self._lowerings, unchanged, lavish)
+        is_changed = lowered.nodes != graph.nodes
+        if is_changed and math.inf > (cost := self._cost(graph)) and cost <= self._cost(lowered):
+            lowered = graph
+        lowered = self._edit(lowered, self._of_phase("fuse"), keep_legal=True)
+        # Layouts are chosen greedily. Where each move is a risk, another look is worth its time.
+        while self._doubtful_views(lowered):
+            again = self._search(lowered, self._layouts, unchanged, lavish=False)
+            if self._doubtful_views(again) >= self._doubtful_views(lowered):
+                break
+            lowered = self._edit(again, self._of_phase("fuse"), keep_legal=True)
+        return lowered
 
     def accepts(self, node: Node) -> bool:
         """Whether the target takes a node with no reservation."""
@@ -99,8 +114,24 @@ class Legalizer:
             self._probed[key] = search.lower(probe, math.inf, 0) is not None
         return self._probed[key]
 
-    def _search(self, graph: Graph, unchanged: Collection[str], lavish: bool) -> Graph:
-        search = Search(self._judge, self._lowerings, graph.inputs.values())
+    def _cost(self, graph: Graph) -> float:
+        """Infinite if the target refuses any node."""
+        total = 0.0
+        for node in graph.nodes:
+            found = price(node, self._judge, own_op(node))
+            if found is None:
+                return math.inf
+            total += found.cost
+        return total
+
+    def _doubtful_views(self, graph: Graph) -> int:
+        prices = (price(node, self._judge, node.op) for node in graph.nodes if view_of(node))
+        return sum(found is not None and not found.settled for found in prices)
+
+    def _search(
+        self, graph: Graph, rewrites: Sequence[Rewrite], unchanged: Collection[str], lavish: bool
+    ) -> Graph:
+        search = Search(self._judge, rewrites, graph.inputs.values())
         total = sum(map(macs, graph.nodes))
         spare = _MAX_MACS_REGARDLESS if lavish or not total else MAX_GROWTH * total
         reserve = (MAX_GROWTH - _MAX_OPTIONAL_GROWTH) * total if total else spare
@@ -113,18 +144,18 @@ class Legalizer:
                 return [node.y if price(node, self._judge, node.op) else plain]
             is_kept = any(name in unchanged for name in node.origin.nodes)
             if is_kept or not node.static or (old in preamble and not self.accepts(node)):
-                return search.leave(node)
+                return search.mover.leave(node)
             spent = search.ledger.plan
             macs_before, nodes_before = spent.macs, spent.device_nodes
             outputs = search.lower(node, spare, max(spare - reserve, 0))
             if spent.device_nodes > nodes_before:
                 spare -= spent.macs - macs_before - macs(node)
-            return outputs or search.leave(node)
+            return outputs or search.mover.leave(node)
 
         lowered = rebuild(graph, lower)
-        outputs = {name: search.real(value) for name, value in lowered.outputs.items()}
+        outputs = {name: search.mover.real(value) for name, value in lowered.outputs.items()}
         self.applications += search.ledger.plan.applications
-        self.ran_out_of_work = search.ledger.ran_out_of_macs
+        self.ran_out_of_work |= search.ledger.ran_out_of_macs
         return lowered.with_outputs(outputs)
 
     def _of_phase(self, phase: str) -> list[Rewrite]:
@@ -143,14 +174,14 @@ class Legalizer:
     def _kept(self, node: Node) -> bool:
         return not self._pinned.isdisjoint(node.origin.nodes)
 
-    def _worth_raising(self, idiom: Idiom, fused: Node) -> bool:
+    def _worth_raising(self, is_touchy: bool, idiom: Idiom, fused: Node) -> bool:
         """A spelling that is taken stays, unless the single node is taken too."""
         if any(map(self._kept, idiom.nodes)) or not fused.static:
             return False
         for member in idiom.nodes:
             member.idiom = idiom.name
         if all(price(member, self._judge, member.op) for member in idiom.nodes):
-            return price(fused, self._judge) is not None
+            return not is_touchy and price(fused, self._judge) is not None
         return self.can_lower(fused)
 
     def _needs_one_float_type(self, graph: Graph) -> bool:

@@ -1,17 +1,18 @@
-"""Data movement on demand.
+"""Data movement and type conversion on demand.
 
-Rewrites wrap their nodes in views freely, and a view stays pending, at no cost, until a node has to
-read it. By then it has composed with its neighbours, and most often cancelled.
+Rewrites wrap their nodes in views and Casts freely. Each stays pending, at no cost, until a node
+has to read it. By then it has composed with its neighbours, and most often cancelled.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import islice
 
 from opfit.graph.builder import Builder
 from opfit.graph.ir import DType, Node, Origin, Value
+from opfit.graph.types import code_of
 from opfit.graph.views import VIEW, Shape, Step, View, trace
 from opfit.legalize.ledger import Ledger
 from opfit.legalize.pricing import Price
@@ -30,21 +31,58 @@ def pending_view(x: Value, view: View, origin: Origin) -> Value:
 
 
 class Mover:
-    """Turns pending views into the cheapest Reshapes and Transposes that the target takes."""
+    """Knows which values are pending, and makes them real in the cheapest way that is taken."""
 
-    def __init__(self, ledger: Ledger, price: Callable[[Node], Price | None], plain: bool) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        price: Callable[[Node], Price | None],
+        inputs: Iterable[Value],
+        plain: bool,
+    ) -> None:
         """With `plain`, a view is never split into steps of a lower rank."""
-        self.hosted: set[Value] = set()
-        """Tensors that the host has anyway, and can rearrange before it hands them over."""
         self._ledger = ledger
-        self._most_routes = 1 if plain else None
         self._price = price
+        self._most_routes = 1 if plain else None
+        self._hosted = set(inputs)
+        self._casts: set[Value] = set()
         self._doubtful: dict[Value, float] = {}
+        """The user's views that are taken but best avoided, each with its cost so far."""
         self._routes: dict[tuple[DType, Shape, View], tuple[float, list[Step]]] = {}
+
+    def is_pending(self, x: Value) -> bool:
+        return self.is_pending_view(x) or x in self._casts
+
+    def is_pending_view(self, x: Value) -> bool:
+        return x in self._doubtful or bool(x.made_by(VIEW))
+
+    def is_hosted(self, x: Value) -> bool:
+        """Whether the host has a tensor anyway, and can adapt it before handing it over."""
+        return trace(x)[0] in self._hosted
+
+    def state(self, x: Value) -> Hashable:
+        """All that decides what it costs to read a tensor in one layout or another."""
+        source, view = trace(x)
+        made = tuple(self._ledger.views_of(source))
+        return source.dims, view, made, source in self._hosted, source in self._casts
+
+    def pending_cast(self, x: Value, dtype: DType, origin: Origin) -> Value:
+        source, view = trace(x)
+        cast = Node("Cast", [source], {"to": code_of(dtype)}, [Value(dtype, source.dims)], origin)
+        self._casts.add(cast.y)
+        return pending_view(cast.y, view, origin)
+
+    def before_pending_cast(self, x: Value, origin: Origin) -> Value | None:
+        source, view = trace(x)
+        if source in self._casts and source.producer:
+            return pending_view(source.producer.x, view, origin)
+        return None
 
     def take(self, node: Node, view: View) -> Value:
         """The output of one of the user's Reshapes or Transposes: kept if it is taken."""
-        price = None if node.x.made_by(VIEW) else self._price(node)
+        if self.is_pending_view(trace(node.y)[0]):  # Two views that do not compose.
+            node = node.with_inputs([self.real(node.x)])
+        price = None if node.x.made_by(VIEW) or node.x in self._casts else self._price(node)
         if price is None:
             return pending_view(node.x, view, node.origin)
         if not price.settled or node.x in self._doubtful:
@@ -53,34 +91,60 @@ class Mover:
             self._ledger.add_view(*trace(node.y), node.y)
         return node.y
 
-    def is_pending(self, x: Value) -> bool:
-        return x in self._doubtful or bool(x.made_by(VIEW))
+    def leave(self, node: Node) -> Sequence[Value]:
+        """Keep a node as it is, wherever it then runs."""
+        node = self.on_real_inputs(node, anywhere=True)
+        self._hosted.update(node.outputs)
+        for y in node.outputs:
+            if y.static:
+                y.facts["view"] = y, View.contiguous(y.shape)  # Nothing may look past it.
+        return node.outputs
 
-    def realize(self, x: Value, real: Callable[[Value], Value], anywhere: bool) -> Value:
-        """A real tensor for a pending one. With `anywhere`, the host may make it if need be."""
+    def on_real_inputs(self, node: Node, anywhere: bool) -> Node:
+        inputs = tuple(x and self.real(x, anywhere) for x in node.inputs)
+        return node if inputs == node.inputs else node.with_inputs(inputs)
+
+    def real(self, x: Value, anywhere: bool = True) -> Value:
+        """A tensor that real nodes compute. With `anywhere`, they may be the host's if need be."""
+        if not self.is_pending(x):
+            return x
         source, view = trace(x)
-        made = self._ledger.views_of(source)
-        if view in made:
-            return made[view]
-        start = real(source)
+        y = self._ledger.views_of(source).get(view)
+        if y is None:
+            y = self._real_cast(x, anywhere) if x in self._casts else self._real_view(x, anywhere)
+            self._ledger.add_view(source, view, y)
+        return y
+
+    def _real_cast(self, x: Value, anywhere: bool) -> Value:
+        assert x.producer
+        cast = x.producer.with_inputs(x.producer.inputs)
+        price = self._price(cast)
+        if price:
+            self._ledger.spend(price.cost)
+            return self.on_real_inputs(cast, anywhere).y
+        if not anywhere:
+            raise Declined(f"the target cannot convert to {x.dtype}")
+        return self.leave(cast)[0]
+
+    def _real_view(self, x: Value, anywhere: bool) -> Value:
+        source, view = trace(x)
+        start = self.real(source, anywhere)
         if view == View.contiguous(source.shape):
             return start
         options = [(*self._route(start, view), start)]
-        for other, value in made.items():
+        for other, value in self._ledger.views_of(source).items():
             if rest := other.inverse(source.shape).then(view):
                 options.append((*self._route(value, rest), value))
+        if x in self._doubtful:
+            options.insert(0, (self._doubtful[x], [], x))
         cost, steps, first = min(options, key=lambda option: option[0])
-        if start is source and self._doubtful.get(x, math.nan) <= cost:
-            cost, steps, first = self._doubtful[x], [], x
-        on_host = cost == math.inf
-        if on_host:
-            if not anywhere and start not in self.hosted:
+        if cost == math.inf:
+            if not anywhere and start not in self._hosted:
                 raise Declined("the target has no way to rearrange an input")
             cost, steps, first = HOST_COST, view.plain_steps(source.shape), start
         self._ledger.spend(cost)
         y = _follow(first, steps, x) if steps else first
         y.facts["view"] = source, view
-        self._ledger.add_view(source, view, y)
         return y
 
     def _route(self, start: Value, view: View) -> tuple[float, list[Step]]:
@@ -95,8 +159,7 @@ class Mover:
         total = 0.0
         for step in steps:
             x = Builder().op(step.op, x, **step.attrs)
-            assert x.producer
-            price = self._price(x.producer)
+            price = self._price(x.producer) if x.producer else None
             if price is None:
                 return math.inf
             total += price.cost

@@ -14,14 +14,14 @@ from typing import Any
 
 from opfit import limits
 from opfit.analysis.bounds import bounds
+from opfit.analysis.finite import is_finite
 from opfit.analysis.work import macs
 from opfit.graph import params
 from opfit.graph.fold import fold
 from opfit.graph.infer import frozen
-from opfit.graph.ir import FLOATS, DType, Node, Value
+from opfit.graph.ir import FLOATS, SMALL_BYTES, DType, Node, Value
 from opfit.graph.schemas import REDUCTIONS
-from opfit.graph.types import code_of
-from opfit.graph.views import View, trace, view_of
+from opfit.graph.views import View, view_of
 from opfit.legalize.ledger import Application, Ledger, Plan
 from opfit.legalize.movement import HOST_COST, Mover, pending_view
 from opfit.legalize.pricing import Price, least_cost, own_op, price
@@ -32,6 +32,7 @@ from opfit.targets.judge import Judge
 
 _MAX_DEPTH = 7
 _MAX_OPTIONAL_DEPTH = 3
+_MAX_INDICES = 4096
 _FAIR_LAYOUT_COST = 3  # The node itself and about one Transpose, which no longer chain would beat.
 _Choice = tuple[Rewrite | None, tuple[Any, ...]]
 """A rewrite and its variant. None stands for keeping the node."""
@@ -58,22 +59,23 @@ class Search(Rewriter):
     ) -> None:
         """With `any_chain`, the first chain found will do."""
         super().__init__()
-        self._any_chain = any_chain
         self.ledger = Ledger()
+        self.mover = Mover(self.ledger, self._price, inputs, plain=LAY_OUT_VIEWS not in rewrites)
+        self._any_chain = any_chain
         self._judge = judge
         self._tidyings = by_operator(r for r in rewrites if r.phase == "tidy")
         self._rewrites = by_operator(r for r in rewrites if r.phase != "tidy")
-        self._mover = Mover(self.ledger, self._price, plain=LAY_OUT_VIEWS not in rewrites)
-        self._mover.hosted.update(inputs)
-        self._carriers: set[Value] = set()
-        self._chain: list[tuple[Rewrite, str]] = []
-        self._phases: tuple[Phase, ...] = ("layout", "lower", "fallback")
-        self._optional = False
-        self._own_op: str | None = None
         self._worked: dict[Hashable, _Choice] = {}
-        self._hopeless: set[Hashable] = set()
+        self._hopeless: dict[Hashable, set[Hashable]] = {}
+        # The rest is about the node that is being lowered.
+        self._own_op: str | None = None
+        self._optional = False
+        """It is taken as it is, so a chain must be short, unconditional and strictly better."""
+        self._chain: list[tuple[Rewrite, str]] = []
+        """The rewrites under way, each with its root, which guard against cycles."""
+        self._phases: tuple[Phase, ...] = ("layout", "lower", "fallback")
         self._least_costs: dict[Hashable, float] = {}
-        """For the nodes met while lowering the current one: no chain costs less than this."""
+        """For each kind of node met on the way: no chain costs less than this."""
 
     def lower(self, node: Node, spare_macs: float, optional_macs: float) -> Sequence[Value] | None:
         """Values for a node's outputs that the device computes, or None if there are none.
@@ -82,49 +84,21 @@ class Search(Rewriter):
         """
         self.origin, self._own_op = node.origin, own_op(node)
         if view := view_of(node):
-            source = trace(node.y)[0]
-            if self._mover.is_pending(source):  # Two views that do not compose.
-                node = node.with_inputs([self.real(node.x)])
-            return [self._mover.take(node, view)]
+            return [self.mover.take(node, view)]
         own = self._price(node)
-        if own and own.settled and not any(map(self._is_pending, node.operands)):
+        if self._is_plain(node, own):
             return node.outputs
         self._optional = own is not None
         self.ledger.most_macs = macs(node) + (optional_macs if own else spare_macs)
         self._least_costs.clear()
         key = self._signature(node)
-        plan = None if key in self._hopeless else self._best(node, own, key)
+        is_hopeless = key in self._hopeless and _facts(node) in self._hopeless[key]
+        plan = None if is_hopeless else self._best(node, own, key)
         self.ledger.most_macs = math.inf
         if plan is None:
-            self._hopeless.add(key)
+            self._hopeless.setdefault(key, set()).add(_facts(node))
             return None
         return self.ledger.adopt(plan)
-
-    def leave(self, node: Node) -> Sequence[Value]:
-        """Keep a node as it is, wherever it then runs."""
-        node = self._on_real_inputs(node, anywhere=True)
-        self._mover.hosted.update(node.outputs)
-        for y in node.outputs:
-            if y.static:
-                y.facts["view"] = y, View.contiguous(y.shape)  # Nothing may look past it.
-        return node.outputs
-
-    def real(self, x: Value, anywhere: bool = True) -> Value:
-        """A tensor that some real node computes, for a value that may be pending."""
-        if self._mover.is_pending(x):
-            return self._mover.realize(x, partial(self.real, anywhere=anywhere), anywhere)
-        if x not in self._carriers:
-            return x
-        plain = View.contiguous(x.shape)
-        if plain not in self.ledger.views_of(x):
-            assert x.producer
-            cast = x.producer.with_inputs(x.producer.inputs)
-            plan = self.ledger.attempt(partial(self._keep, cast, self._price(cast)), math.inf)
-            if plan is None and not anywhere:
-                raise Declined(f"the target cannot convert to {x.dtype}")
-            (y,) = self.ledger.adopt(plan) if plan else self.leave(cast)
-            self.ledger.add_view(x, plain, y)
-        return self.ledger.views_of(x)[plain]
 
     # What rewrites call.
 
@@ -139,8 +113,7 @@ class Search(Rewriter):
             with suppress(Declined):
                 return tidying.apply(self, node)
         own = self._price(node)
-        is_plain = own and own.settled and not any(map(self._is_pending, node.operands))
-        if is_plain or not self._phases:
+        if not self._phases or self._is_plain(node, own):
             return self._keep(node, own)
         key = self._signature(node)
         if self.ledger.room > self._least_costs.get(key, 0):
@@ -148,9 +121,9 @@ class Search(Rewriter):
             self._least_costs[key] = plan.cost if plan else self.ledger.room
             if plan:
                 return self.ledger.adopt(plan)
-        if node.op == "Cast" and trace(node.x)[0] in self._mover.hosted:
+        if node.op == "Cast" and self.mover.is_hosted(node.x):
             self.ledger.spend(HOST_COST)
-            return self.leave(node)
+            return self.mover.leave(node)
         raise Declined(f"the target does not take {node.op} here")
 
     def view(self, x: Value, view: View) -> Value:
@@ -161,17 +134,11 @@ class Search(Rewriter):
     def carry(self, x: Value, dtype: DType) -> Value:
         if x.constant or x.dtype == dtype:
             return self.cast(x, dtype)
-        source, view = trace(x)
-        cast = Node(
-            "Cast", [source], {"to": code_of(dtype)}, [Value(dtype, source.dims)], self.origin
-        )
-        self._carriers.add(cast.y)
-        return self.view(cast.y, view)
+        return self.mover.pending_cast(x, dtype, self.origin)
 
     def cast(self, x: Value, dtype: DType) -> Value:
-        if x.dtype != dtype and x.static and (source := trace(x)[0]) in self._carriers:
-            assert source.producer
-            return self.cast(self.view(source.producer.x, trace(x)[1]), dtype)
+        if x.dtype != dtype and (carried := self.mover.before_pending_cast(x, self.origin)):
+            return self.cast(carried, dtype)
         return super().cast(x, dtype)
 
     def accepts(self, node: Node) -> bool:
@@ -203,7 +170,8 @@ class Search(Rewriter):
             phase, found = rewrite and rewrite.phase, chosen[0] and chosen[0].phase
             if phase == "fallback" and (own or (best and found != "fallback")):
                 continue
-            if phase == "lower" and best and found == "layout" and best.cost % HOST_COST <= fair:
+            is_fair = best and not best.doubts and best.cost % HOST_COST <= fair
+            if phase == "lower" and found == "layout" and is_fair:
                 continue
             bound = best.cost if best else math.inf
             if plan := self._attempt(node, own, rewrite, variant, bound):
@@ -216,17 +184,15 @@ class Search(Rewriter):
 
     def _choices(self, node: Node, own: Price | None) -> Iterator[_Choice]:
         """The ways to try. A tie goes to the earlier one."""
-        follows_layout = any(map(self._mover.is_pending, node.operands))
+        follows_layout = any(map(self.mover.is_pending_view, node.operands))
         if own and not follows_layout:
             yield None, ()
         tensors = (*node.operands, *node.outputs)
         if node.activations and all(0 < x.nbytes <= limits.MAX_TENSOR_BYTES for x in tensors):
             rewrites = [*self._rewrites.get(node.op, ()), *self._rewrites.get("*", ())]
-            stays_itself = own and (own.settled or node.idiom)
+            may_change = not (own and (own.settled or node.idiom))
             for rewrite in rewrites:
-                if self._may_use(rewrite, node) and not (
-                    stays_itself and rewrite.phase != "layout"
-                ):
+                if (may_change or rewrite.phase == "layout") and self._may_use(rewrite, node):
                     yield from ((rewrite, variant) for variant in rewrite.variants(node))
         if own and follows_layout:
             yield None, ()
@@ -273,31 +239,31 @@ class Search(Rewriter):
             raise Declined(f"the target does not take {node.op} here")
         if self._optional and not own.settled and any(r.phase != "layout" for r, _ in self._chain):
             raise Declined("it would trade one doubtful node for another")
-        self.ledger.spend(own.cost, own.macs, device_nodes=1)
-        return self._on_real_inputs(node, anywhere=False).outputs
-
-    def _on_real_inputs(self, node: Node, anywhere: bool) -> Node:
-        inputs = tuple(x and self.real(x, anywhere) for x in node.inputs)
-        return node if inputs == node.inputs else node.with_inputs(inputs)
+        self.ledger.spend(own.cost, own.macs, device_nodes=1, doubts=not own.settled)
+        return self.mover.on_real_inputs(node, anywhere=False).outputs
 
     def _price(self, node: Node) -> Price | None:
         return price(node, self._judge, self._own_op)
 
-    def _is_pending(self, x: Value) -> bool:
-        return x in self._carriers or self._mover.is_pending(x)
+    def _is_plain(self, node: Node, own: Price | None) -> bool:
+        """Whether there is nothing to decide."""
+        return bool(own and own.settled) and not any(map(self.mover.is_pending, node.operands))
 
     def _signature(self, node: Node) -> Hashable:
         """What like nodes share. It picks the first choice to try; that choice is still checked."""
         operands: list[Hashable] = []
         for x in node.operands:
             if x.constant:
-                is_small = x.size == 1 or (x.dtype not in FLOATS and x.size <= 4096)
+                is_small = x.size == 1 or (x.dtype not in FLOATS and x.size <= _MAX_INDICES)
                 operands.append((x.dtype, x.dims, x.data.tobytes() if is_small else None))
-            elif x.static and x.size:
-                source, view = trace(x)
-                made = tuple(self.ledger.views_of(source))
-                state = source in self._mover.hosted, source in self._carriers
+            elif x.size:
                 reach = bounds(x) if node.op == "Pow" or x.dtype not in FLOATS else None
-                operands.append((x.dtype, source.dims, view, made, state, reach))
+                operands.append((x.dtype, self.mover.state(x), reach))
         context = self._optional, self._phases, node.op == self._own_op
         return node.op, frozen(node.attrs), node.idiom, len(node.outputs), context, *operands
+
+
+def _facts(node: Node) -> Hashable:
+    """What else a rewrite may ask of the inputs, and so what two hopeless nodes must share too."""
+    known = (x for x in node.operands if not x.constant or x.nbytes <= SMALL_BYTES)
+    return tuple((is_finite(x), bounds(x)) for x in known)
