@@ -215,3 +215,8 @@ def test_a_users_rewrite_can_define_a_custom_operator(tmp_path):
     x = np.arange(24, dtype=np.float32).reshape(1, 2, 3, 4)
     assert result.fits
     np.testing.assert_array_equal(opfit.run(tmp_path / "out", {"x": x})["y"], 2 * x)
+
+
+def test_a_maximum_that_may_be_minus_infinity_is_not_made_a_pool(fitted):
+    text = "x[1,4,8,8] #two=[2,3] | r = Relu(x) z = Sub(r, r) l = Log(z) y = ReduceMax(l, two)"
+    assert "GlobalMaxPool" not in fitted(text, "synap", floor=np.inf).operators()

@@ -219,6 +219,7 @@ def mul_as_conv(b: Rewriter, node: Node) -> Value:
     channels = by_role(stored, lambda atom: factor.shape[atom.axis] > 1).get(True, ())
     frame = stored
     if len(stored) != 4 or stored[0] or channels not in ((), stored[1]):
+        channels = channels or next(filter(None, stored))
         rest = tuple(atom for group in stored for atom in group if atom not in channels)
         frame = next(as_image((channels, rest)))
     image = enter(b, x, frame)

@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from opfit.analysis.finite import is_finite
 from opfit.graph import params
 from opfit.graph.ir import INT64, Node, Value
 from opfit.graph.schemas import REDUCTIONS
@@ -120,6 +121,7 @@ def _kept_and_reduced(node: Node) -> tuple[Frame, Frame]:
 def reduce_as_pool(b: Rewriter, node: Node) -> Value:
     """A mean or maximum is a global pool."""
     require_float(node.x)
+    require(node.op == "ReduceMean" or is_finite(node.x), "a pool of -inf gives the lowest float")
     kept, reduced = _kept_and_reduced(node)
     frame = ((), sum(kept, ()), sum(reduced[:-1], ()), sum(reduced[-1:], ()))
     pool = "GlobalAveragePool" if node.op == "ReduceMean" else "GlobalMaxPool"

@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from opfit.analysis.finite import is_finite
 from opfit.graph import params
 from opfit.graph.ir import Array, Node, Value
 from opfit.rewrites.base import (
@@ -91,6 +92,7 @@ def stride_by_reshape(b: Rewriter, node: Node) -> Value:
 def stride_as_pool(b: Rewriter, node: Node) -> Value:
     """A Slice with steps on an image is a MaxPool of one cell, with strides."""
     require_float(node.x)
+    require(is_finite(node.x), "a pool of -inf gives the lowest float")
     taken = params.slices(node)
     steps = [taken[axis].step if axis in taken else 1 for axis in range(node.x.rank)]
     require(len(steps) == 4 and steps[:2] == [1, 1] and min(steps) > 0, "it is not spatial")
