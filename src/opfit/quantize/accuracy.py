@@ -163,11 +163,10 @@ def layer_errors(emulation: Emulation, samples: Sequence[Feeds]) -> dict[Layer, 
             network.advance(step, exact, network.exact)
             network.advance(step, emulated, emulation.compute)
             if isinstance(step, Layer) and step in powers:
-                reference, own = exact[step.outputs[0]], emulation.alone(step, inputs)[0]
-                errors = [
-                    np.subtract(*_comparable(reference, y))
-                    for y in (own, emulated[step.outputs[0]])
-                ]
+                y = step.outputs[0]
+                tensors = (exact[y], emulation.alone(step, inputs)[0], emulated[y])
+                reference, *results = (emulation.calibration.ranges.as_read(y, x) for x in tensors)
+                errors = [np.subtract(*_comparable(reference, result)) for result in results]
                 powers[step] += [_power(x) for x in (reference[np.isfinite(reference)], *errors)]
     return {
         layer: LayerError(

@@ -15,11 +15,13 @@ from opfit.quantize.ladder import Rung
 from opfit.quantize.layers import Layer
 from opfit.quantize.network import Feeds, Network
 from opfit.quantize.observers import Moments
-from opfit.quantize.ranges import RangeMethod, Ranges
+from opfit.quantize.ranges import Doubt, RangeMethod, Ranges
 from opfit.quantize.rounding import mean_shift, round_compensating
 from opfit.targets.schemes import Format, Scheme
 
 COMPENSATE, CORRECT_BIAS = "compensate-rounding", "correct-bias"
+_WORTH_TELLING = 0.1  # Of the weights' norm: filters that carry nothing lose nothing.
+_COARSE = ("uint8", "int8", "bfloat16")
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,14 +41,13 @@ class Calibration:
         network: Network,
         method: RangeMethod,
         skip: Collection[str],
-        stretches: Mapping[str, tuple[float, float]],
+        doubts: Mapping[str, Doubt],
     ) -> None:
-        """`stretches` has factors for the low and the high end of some ranges, by tensor name."""
         self.network = network
         self.widened: set[tuple[Layer, str]] = set()
         """The layers, with their precisions, whose weight scale had to grow for the bias to fit."""
         self._skip = skip
-        self._ranges = Ranges(network, method, stretches)
+        self.ranges = Ranges(network, method, doubts)
         self._narrowings: dict[Value, float] = {}
         self._moments: dict[Layer, Moments] = {}
         self._encodings: dict[Value, dict[Format, Encoding]] = defaultdict(dict)
@@ -57,15 +58,12 @@ class Calibration:
 
     def _observe(self, layer: Layer, inputs: list[Array]) -> list[Array]:
         outputs = self.network.exact(layer, inputs)
-        self._ranges.add(layer, inputs, outputs)
+        self.ranges.add(layer, inputs, outputs)
         if (form := layer.weighted) and form.has_patches:
             if layer not in self._moments:
                 self._moments[layer] = Moments(form)
             self._moments[layer].add(inputs[0])
         return outputs
-
-    def never_varied(self, value: Value) -> bool:
-        return self._ranges.never_varied(value)
 
     def encoding(self, value: Value, scheme: Scheme | None) -> Encoding | None:
         """How a tensor that is computed at run time is rounded, if at all."""
@@ -87,7 +85,7 @@ class Calibration:
             return self.network.carried.get(source) or Encoding(dtype_for(form))
         if fixed := scheme.output_ranges.get(self.network.sources[source][0].op):
             return encode_range(form, *fixed)
-        low, high = self._ranges.choose(source, form.bits)
+        low, high = self.ranges.choose(source, form.bits)
         limit = max(-low, high) * narrowing
         return encode_range(form, max(low, -limit), min(high, limit))
 
@@ -136,15 +134,21 @@ class Calibration:
             )
             least = least.reshape(-1, encoding.scale.size).max(axis=0)
             if (least > encoding.scale).any():
+                coarsened = np.where(
+                    encoding.spread(least > encoding.scale, weights.ndim), weights, 0
+                )
+                if np.linalg.norm(coarsened) > _WORTH_TELLING * np.linalg.norm(weights):
+                    self.widened.add((layer, precision))
                 encoding = encode_constant(format_, weights, form.weight_axis, least)
-                self.widened.update([(layer, precision)] * bool(weights.any()))
 
         moments = self._moments.get(layer) if not carried else None
         if moments and not moments.finish():
             moments = None
         corrects = bool(form.bias) and CORRECT_BIAS not in self._skip
-        if moments and format_.bits == 8 and COMPENSATE not in self._skip:
-            rounded = round_compensating(form, weights, encoding, moments, centred=corrects)
+        if moments and format_.type in _COARSE and COMPENSATE not in self._skip:
+            rounded = round_compensating(
+                form, weights, encoding, moments, centred=corrects and not encoding.is_float
+            )
         else:
             rounded = encoding.rounded(weights)
         found = {form.weight: Stored(rounded, encoding)}

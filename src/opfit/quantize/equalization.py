@@ -72,35 +72,39 @@ class Equalization:
 
     def apply(self, graph: Graph) -> Graph:
         """The graph with its constants scaled, and the same outputs."""
-        constants: dict[Node, dict[Value, Value]] = defaultdict(dict)
+        constants: dict[Node, dict[Value, Array]] = defaultdict(dict)
         for region, factors in self.factors.items():
             for node, addend in region.addends:
-                constants[node][addend] = _divided(addend, factors)
+                constants[node][addend] = addend.data.ravel() / factors
         for form in self.scaled:
             side = self._sides[form]
-            constants[form.node][form.weight] = Value.of(side.scaled_weights(), form.weight.name)
+            constants[form.node][form.weight] = side.scaled_weights()
             if form.bias and form.bias in form.node.inputs:
-                constants[form.node][form.bias] = _divided(form.bias, side.output_factors)
+                constants[form.node][form.bias] = form.bias.data.ravel() / side.output_factors
+        return with_constants(graph, constants)
 
-        def replace(old: Node, node: Node) -> Sequence[Value] | None:
-            if old not in constants:
-                return None
-            scaled = node.with_inputs([v and constants[old].get(v, v) for v in node.inputs])
-            scaled.origin = node.origin.through(EQUALIZE)
-            return scaled.outputs
 
-        return rebuild(graph, replace)
+def with_constants(graph: Graph, constants: Mapping[Node, Mapping[Value, Array]]) -> Graph:
+    """The graph with new data for some nodes' constants."""
+
+    def replace(old: Node, node: Node) -> Sequence[Value] | None:
+        if old not in constants:
+            return None
+        new = {
+            value: Value.of(np.asarray(data, FLOAT32).reshape(value.shape), value.name)
+            for value, data in constants[old].items()
+        }
+        changed = node.with_inputs([value and new.get(value, value) for value in node.inputs])
+        changed.origin = node.origin.through(EQUALIZE)
+        return changed.outputs
+
+    return rebuild(graph, replace)
 
 
 def _on_grid(factors: Array) -> Array:
     """Small whole multiples of a power of two, which a gain holds exactly in every format."""
     levels: Array = np.rint(factors / factors.max() * _LEVELS).clip(1)
     return levels * 2.0 ** -round(float(np.log2(levels).mean()))
-
-
-def _divided(constant: Value, factors: Array) -> Value:
-    data = constant.data / factors.reshape(constant.shape)
-    return Value.of(data.astype(FLOAT32), constant.name)
 
 
 @dataclass

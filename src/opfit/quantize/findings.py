@@ -68,7 +68,7 @@ def notes(emulation: Emulation, errors: Mapping[Layer, LayerError]) -> Iterator[
         "A constant is too large for the precision of {}.": [*filter(has_huge_constant, layers)],
         "Values overflow or vanish in {}.": overflowing,
         "No sample varied the input of {}, so other values of it will be clipped.": [
-            x for x in layers if not x.nodes and calibration.never_varied(x.outputs[0])
+            x for x in layers if not x.nodes and calibration.ranges.never_varied(x.outputs[0])
         ],
     }
     return (text.format(_listed(some)) for text, some in found.items() if some)

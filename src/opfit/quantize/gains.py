@@ -95,6 +95,26 @@ def _open_gate(builder: Builder, node: Node, gained: Value) -> list[Node]:
     return [value.producer for value in (gate, y) if value.producer]
 
 
+def fold_gates(graph: Graph, is_legal: Callable[[Node], bool]) -> Graph:
+    """A Conv and its HardSigmoid as a Conv and a Clip, so that a nearly shut gate is near zero."""
+    builder = Builder()
+
+    def replace(old: Node, node: Node) -> Sequence[Value] | None:
+        conv = node.op == "HardSigmoid" and graph.sole_consumer(old.x) and node.x.made_by("Conv")
+        if not conv or conv.activations != [conv.x] or len(conv.operands) < 3:
+            return None
+        builder.origin = conv.origin
+        weight, bias = conv.operands[1:]
+        weight = Value.of(weight.data * node["alpha"], weight.name)
+        bias = Value.of(bias.data * node["alpha"] + node["beta"], bias.name)
+        (ramp,) = builder.like(conv, conv.x, weight, bias)
+        builder.origin, ramp.name = node.origin, conv.y.name
+        gate = builder.clip(ramp, 0.0, 1.0)
+        return [gate] if gate.producer and is_legal(gate.producer) else None
+
+    return rebuild(graph, replace)
+
+
 def gate_floors(graph: Graph) -> dict[Value, Array]:
     """For each gated tensor, the values below which its gate is shut, so that none matter."""
     floors = {}

@@ -69,10 +69,10 @@ class Channels:
     def reach(self) -> Array:
         """How far below zero and above it to allow for: [2, channels].
 
-        A channel that few samples woke may go as far as any.
+        A channel that few samples woke may go as far as any but the outliers.
         """
         steadiness = self._usual_reach.sum(axis=0) / (self._reach.sum(axis=0) + 1e-30)
-        furthest = self._reach.max(axis=1, keepdims=True)
+        furthest = np.quantile(self._reach, 0.99, axis=1, keepdims=True)
         doubt: Array = furthest * (1 - steadiness) ** _DOUBT_POWER
         return doubt.clip(min=self._reach)
 

@@ -14,20 +14,24 @@ from opfit.progress import Progress
 from opfit.quantize.calibration import Calibration
 from opfit.quantize.encoding import Encoding
 from opfit.quantize.equalization import EQUALIZE, Equalization, Observed
-from opfit.quantize.gains import Gain, gate_floors, insert_gains
+from opfit.quantize.gains import Gain, fold_gates, gate_floors, insert_gains
 from opfit.quantize.kernels import Kernels
 from opfit.quantize.ladder import Rung
 from opfit.quantize.layers import Layer, find_layers
+from opfit.quantize.mixing import find_bottlenecks, mix_channels
 from opfit.quantize.network import Feeds, Network
-from opfit.quantize.observers import Channels
-from opfit.quantize.ranges import RangeMethod
-from opfit.quantize.regions import Region, find_regions
+from opfit.quantize.observers import Channels, Moments
+from opfit.quantize.ranges import Doubt, RangeMethod
+from opfit.quantize.regions import Region, find_regions, is_excited
 from opfit.targets.schemes import Scheme
 
 # Equalizing takes away the room that small channels had for the unforeseen, so it has to pay.
-_LEAST_BENEFIT = 4.0
+_LEAST_BENEFIT, _LEAST_BENEFIT_IN_NEED = 4.0, 1.5
 # A channel's extremes are trusted after this many values. Short of that its range is stretched.
-_TRUSTED_COUNT, _STRETCH_POWER = 2e5, 0.09
+_TRUSTED_COUNT = 2e5
+# By what power of the shortfall. A sum over many channels has light tails, a gate makes them
+# heavier, and a depthwise filter passes on those of its one channel.
+_DENSE_TAILS, _GATED_TAILS, _DEPTHWISE_TAILS = 0.05, 0.09, 0.13
 
 
 @dataclass(frozen=True)
@@ -63,29 +67,34 @@ class Preparation:
 
     def calibrate(self, gains: Collection[Gain] = ()) -> Calibration:
         """With those of the gains that turn out to be of use."""
-        stages, stretches = dict(self.stages), dict[str, tuple[float, float]]()
+        stages, doubts = dict(self.stages), dict[str, Doubt]()
         if self.equalizes:
-            trials = {i: insert_gains(g, gains, self.base.takes) for i, g in self._graphs.items()}
+            trials = {i: self._with(gains, g) for i, g in self._graphs.items()}
             observed = self._observe(self.network(stages | trials))
             for index, graph in trials.items():
                 equalization = self._equalize(graph, observed, gains)
                 used = {form.weight.name for form in equalization.scaled}
                 if len(useful := [gain for gain in gains if gain.name in used]) < len(gains):
-                    graph = insert_gains(self._graphs[index], useful, self.base.takes)
+                    graph = self._with(useful, self._graphs[index])
                     equalization = self._equalize(graph, observed, gains)
                 stages[index] = equalization.apply(graph)
-                stretches |= self._stretches(graph, equalization.factors)
+                doubts |= self._doubts(graph, equalization.factors)
+            stages |= self._mixed(self.network(stages))
         self.kernels.forget_constants()
-        calibration = Calibration(self.network(stages), self.method, self.skip, stretches)
+        calibration = Calibration(self.network(stages), self.method, self.skip, doubts)
         self._each_sample("Calibrating", calibration.observe)
         return calibration
+
+    def _with(self, gains: Collection[Gain], graph: Graph) -> Graph:
+        return insert_gains(fold_gates(graph, self.base.takes), gains, self.base.takes)
 
     def regions(self, graph: Graph) -> list[Region]:
         return find_regions(graph, find_layers(graph, 0, self.scheme, ()))
 
     def _equalize(self, graph: Graph, observed: Observed, gains: Collection[Gain]) -> Equalization:
         names = {gain.name for gain in gains}
-        return Equalization(self.regions(graph), observed, self.scheme, names, _LEAST_BENEFIT)
+        least = _LEAST_BENEFIT_IN_NEED if gains else _LEAST_BENEFIT
+        return Equalization(self.regions(graph), observed, self.scheme, names, least)
 
     def _observe(self, network: Network) -> Observed:
         watchers: dict[Value, dict[int, Channels]] = defaultdict(dict)
@@ -108,17 +117,40 @@ class Preparation:
             self._each_sample("Measuring channels", lambda feeds: network.run(feeds, watch))
         return {(v.name, axis): c for v, axes in watchers.items() for axis, c in axes.items()}
 
-    def _stretches(
-        self, graph: Graph, regions: Collection[Region]
-    ) -> dict[str, tuple[float, float]]:
+    def _mixed(self, network: Network) -> dict[int, Graph]:
+        observed = {
+            index: {found: Moments(found.sink) for found in find_bottlenecks(graph, network.layers)}
+            for index, graph in network.graphs.items()
+        }
+        watchers = {b.sink: moments for each in observed.values() for b, moments in each.items()}
+
+        def watch(layer: Layer, inputs: list[Array]) -> list[Array]:
+            if layer.weighted in watchers:
+                watchers[layer.weighted].add(inputs[0])
+            return network.exact(layer, inputs)
+
+        if watchers:
+            self._each_sample("Measuring correlations", lambda feeds: network.run(feeds, watch))
+        return {
+            index: mix_channels(network.graphs[index], each) for index, each in observed.items()
+        }
+
+    def _doubts(self, graph: Graph, regions: Collection[Region]) -> dict[str, Doubt]:
         """Every channel now reaches the end of the range, so any new extreme would be clipped."""
-        stretches, gated = {}, gate_floors(graph).keys()
+        doubts, gated = {}, gate_floors(graph).keys()
         for region in regions:
+            is_gated = not gated.isdisjoint(region.axes)
+            power = _DENSE_TAILS
+            if any(form.groups > 1 and not form.is_gain for form in region.sources):
+                power = _DEPTHWISE_TAILS
+            elif is_gated or any(is_excited(form.x) for form in region.sources if form.is_gain):
+                power = _GATED_TAILS
             for value in region.rounded:
-                count = len(self.samples) * value.size / region.channels
-                stretch = max(1, _TRUSTED_COUNT / count) ** _STRETCH_POWER
-                stretches[value.name] = (stretch if gated.isdisjoint(region.axes) else 1, stretch)
-        return stretches
+                scarcity = max(1, _TRUSTED_COUNT * region.channels / len(self.samples) / value.size)
+                stretch = scarcity**power
+                overshoot = stretch**1.5 if power > _DENSE_TAILS else 1
+                doubts[value.name] = Doubt(1 if is_gated else stretch, stretch, overshoot)
+        return doubts
 
     def _each_sample(self, task: str, run: Callable[[Feeds], object]) -> None:
         for done, feeds in enumerate(self.samples, start=1):

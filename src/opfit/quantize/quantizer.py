@@ -31,13 +31,19 @@ from opfit.quantize.preparation import Preparation
 from opfit.quantize.ranges import RangeMethod
 from opfit.quantize.stage import QuantizedStage, save_quantized
 from opfit.quantize.tuning import Tuned, Tuner
+from opfit.results.fit import Exactness
 from opfit.results.quantization import Quantization
 from opfit.targets.judge import Judge
 from opfit.targets.schemes import Scheme
 from opfit.verify.execution import Runner, session_of
 
-CORRECTIONS = (EQUALIZE, ADD_GAINS, COMPENSATE, CORRECT_BIAS)
-"""What `skip` can turn off."""
+CORRECTIONS: Mapping[str, tuple[str, Exactness, str | None]] = {
+    EQUALIZE: ("Channels are scaled or mixed, so that one scale suits them all.", "rounding", None),
+    ADD_GAINS: ("A Mul for each channel lets equalization reach further.", "rounding", None),
+    COMPENSATE: ("Each weight's rounding error is moved onto others.", "approximate", None),
+    CORRECT_BIAS: ("The bias takes out the mean error of the weights.", "approximate", None),
+}
+"""What `skip` can turn off. These change the quantized stage alone."""
 _LEAST_SAMPLES = 4
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -27,16 +27,24 @@ _HEADROOM = 2.0
 _MAX_CURVE_NODES = 24
 
 
+class Doubt(NamedTuple):
+    """How far a tensor may go beyond what the samples showed."""
+
+    below: float = 1
+    above: float = 1
+    """The factors by which the ends of its range are moved out."""
+    overshoot: float = 1
+    """Other inputs will be clipped as the samples are by a range that is this much narrower."""
+
+
 class Ranges:
     """Watches the layers' outputs, then gives each a range."""
 
-    def __init__(
-        self, network: Network, method: RangeMethod, stretches: Mapping[str, tuple[float, float]]
-    ) -> None:
-        self._network, self._method, self._stretches = network, method, stretches
+    def __init__(self, network: Network, method: RangeMethod, doubts: Mapping[str, Doubt]) -> None:
+        self._network, self._method, self._doubts = network, method, doubts
         self._floors = {v: f for g in network.graphs.values() for v, f in gate_floors(g).items()}
         self._histograms: dict[Value, Histogram] = defaultdict(Histogram)
-        self._least_row_peaks: dict[Node | None, float] = {}
+        self._least_row_peaks: dict[Node, float] = {}
         self._chosen: dict[tuple[Value, int], tuple[float, float]] = {}
 
     def add(self, layer: Layer, inputs: list[Array], outputs: list[Array]) -> None:
@@ -55,13 +63,14 @@ class Ranges:
             and self._histograms[value].low == self._histograms[value].high
         )
 
+    def doubt(self, value: Value) -> Doubt:
+        return self._doubts.get(value.name, Doubt())
+
     def choose(self, value: Value, bits: int) -> tuple[float, float]:
         if (value, bits) not in self._chosen:
             low, high = self._measured(value, bits)
             # With 16 bits, rounding costs far less than one unforeseen value that is clipped.
-            below, above = (
-                s if bits == 8 else s**3 for s in self._stretches.get(value.name, (1, 1))
-            )
+            below, above = (s if bits == 8 else s**3 for s in self.doubt(value)[:2])
             self._chosen[value, bits] = low * below, high * above
         return self._chosen[value, bits]
 
@@ -79,19 +88,36 @@ class Ranges:
             return float(centres[first]), float(centres[last])
         if bits > 8:
             low, high = low * _HEADROOM, high * _HEADROOM
+        if (floor := self._softmax_floor(value, bits)) is not None:
+            return max(low, floor), high
+        if bits > 8:
+            return low, high
+        return _least_error(centres, counts, min(low, 0), max(high, 0), self._curve(value))
+
+    def as_read(self, value: Value, x: Array) -> Array:
+        """A tensor without what its readers ignore, and what its range may therefore leave out."""
+        if (floor := self._floors.get(value, self._softmax_floor(value, 8))) is not None:
+            return x.clip(min=floor)
+        return self._curve(value)(x)
+
+    def _past_views(self, value: Value) -> tuple[Graph, Value]:
         graph = self._network.graphs[self._network.sources[value][0].stage]
         while (reader := graph.sole_consumer(value)) and reader.op in (*RESHAPES, "Transpose"):
             value = reader.y
-        if reader and reader in self._least_row_peaks:
-            # Far enough below a row's largest logit, all count for nothing: masked ones too.
-            margin = math.log(2**bits * value.shape[params.axis(reader)]) * bits / 8
-            return max(low, self._least_row_peaks[reader] - margin), high
-        if bits > 8:
-            return low, high
-        return _least_error(centres, counts, min(low, 0), max(high, 0), self._curve(graph, value))
+        return graph, value
 
-    def _curve(self, graph: Graph, x: Value) -> Curve:
-        """The elementwise function through which alone `x` is read, or else the identity."""
+    def _softmax_floor(self, value: Value, bits: int) -> float | None:
+        """Far enough below a row's largest logit, all count for nothing: masked ones too."""
+        graph, logits = self._past_views(value)
+        reader = graph.sole_consumer(logits)
+        if reader is None or reader not in self._least_row_peaks:
+            return None
+        margin = math.log(2**bits * logits.shape[params.axis(reader)]) * bits / 8
+        return self._least_row_peaks[reader] - margin
+
+    def _curve(self, value: Value) -> Curve:
+        """The elementwise function through which alone a tensor is read, or else the identity."""
+        graph, x = self._past_views(value)
         nodes: list[Node] = []
         known, waiting = {x}, set(graph.consumers[x])
         while waiting and len(nodes) < _MAX_CURVE_NODES and known.isdisjoint(graph.output_values):

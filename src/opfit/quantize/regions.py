@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from opfit.analysis.bounds import bounds
 from opfit.graph import params
 from opfit.graph.ir import Graph, Node, Value
 from opfit.graph.schemas import GLOBAL_POOLS, POOLS, RESHAPES
@@ -110,9 +111,7 @@ def is_excited(value: Value) -> bool:
 
 
 def _is_gate(value: Value) -> bool:
-    while reshape := value.made_by(*RESHAPES):
-        value = reshape.x
-    return value.made_by("Sigmoid", "HardSigmoid") is not None
+    return bounds(value).within(0, 1)
 
 
 def _cross(region: Region, node: Node, reached: Value) -> list[tuple[Value, int | None]]:

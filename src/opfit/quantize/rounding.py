@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from opfit.graph.ir import FLOAT32, Array
@@ -31,10 +33,9 @@ def round_compensating(
     factor = np.linalg.cholesky(covariance[group[..., None], order[..., None], order[:, None]])
     feedback = (factor / np.einsum("gii->gi", factor)[:, None]).swapaxes(1, 2)
     columns = blocks.swapaxes(1, 2)[group, order]
-    # Staying within the codes of plain rounding lets a vendor's tool find the same scale again.
-    low, high = np.rint(steps.min()), np.rint(steps.max())
     rounded = np.empty_like(columns)
-    rounded[group, order] = _sweep(columns, np.ascontiguousarray(feedback, FLOAT32), low, high)
+    to_grid = encoding.rounded if encoding.is_float else _whole_numbers_within(steps)
+    rounded[group, order] = _sweep(columns, np.ascontiguousarray(feedback, FLOAT32), to_grid)
     matrix = moments.unblocked(rounded.swapaxes(1, 2), steps[0, 0].size).reshape(steps.shape)
     return encoding.rounded(layer.from_matrix(matrix) * scale)
 
@@ -49,24 +50,33 @@ def mean_shift(layer: Weighted, weight_error: Array, moments: Moments) -> Array:
 
 
 def _covariance(moments: Moments, centred: bool) -> Array:
-    """Pulled towards its diagonal, the more so the fewer rows it was measured on."""
+    """Pulled towards independent columns of one size, the more so the fewer rows were seen.
+
+    Otherwise a column that the samples never woke would be left with the errors of all the others.
+    """
     covariance, mean = moments.second, moments.mean
     squares = np.einsum("gii->gi", covariance).copy()
     if centred:
         covariance -= mean[:, :, None] * mean[:, None]
     diagonal = np.einsum("gii->gi", covariance)
     shrinkage = 0.01 + 0.2 * mean.shape[1] / moments.rows
-    diagonal += shrinkage * np.abs(diagonal) + 1e-3 * squares.mean(axis=1, keepdims=True) + 1e-30
+    diagonal += shrinkage * (np.abs(diagonal) + np.abs(diagonal).mean(axis=1, keepdims=True))
+    diagonal += 1e-3 * squares + 1e-30  # More than the products lost in float32.
     return covariance
 
 
-def _sweep(columns: Array, feedback: Array, low: float, high: float) -> Array:
+def _whole_numbers_within(steps: Array) -> Callable[[Array], Array]:
+    low, high = np.rint(steps.min()), np.rint(steps.max())
+    return lambda x: np.rint(x).clip(low, high)
+
+
+def _sweep(columns: Array, feedback: Array, to_grid: Callable[[Array], Array]) -> Array:
     rounded, errors = np.empty_like(columns), np.zeros_like(columns)
     for end in range(columns.shape[1], 0, -_CHUNK):
         start = max(end - _CHUNK, 0)
         wanted = columns[:, start:end] + feedback[:, start:end, end:] @ errors[:, end:]
         for k in reversed(range(start, end)):
             nudge = feedback[:, k : k + 1, k + 1 : end] @ errors[:, k + 1 : end]
-            rounded[:, k] = np.rint(wanted[:, k - start] + nudge[:, 0]).clip(low, high)
+            rounded[:, k] = to_grid(wanted[:, k - start] + nudge[:, 0])
             errors[:, k] = columns[:, k] - rounded[:, k]
     return rounded

@@ -11,13 +11,13 @@ import numpy as np
 from opfit.graph.ir import Array, Value
 from opfit.progress import Progress
 from opfit.quantize.emulation import Emulation, rounded
+from opfit.quantize.encoding import Encoding
 from opfit.quantize.layers import Layer
 from opfit.quantize.network import Feeds
 
 Tensors: TypeAlias = Mapping[Value, Array]
-_MAX_SAMPLES = 8
 _WORK_BUDGET = 2e11  # Multiply-adds: some seconds on a laptop.
-_NARROWINGS = 2 ** -(np.arange(9) / 2)
+_NARROWINGS = 2 ** -np.array([0, 0.25, 0.5, 1, 1.5, 2, 3, 4])
 _HOPELESS, _CAUTION = 3.0, 1.0
 
 
@@ -59,11 +59,13 @@ class Sensitivity:
         self,
         emulation: Emulation,
         samples: Sequence[Feeds],
+        most_samples: int,
         noise: Callable[[Tensors, Tensors], float],
         progress: Progress,
     ) -> None:
         self.emulation, self._network = emulation, emulation.network
         self._samples, self._noise, self._progress = samples, noise, progress
+        self._most_samples = most_samples
         self.noises = dict.fromkeys(find_roundings(emulation), 0.0)
         for exact, weight in self._exact_runs("Ranking layers", len(self.noises)):
             for rounding in self.noises:
@@ -86,7 +88,7 @@ class Sensitivity:
                         break
                     encoding = calibration.encode(tensor, scheme, factor)
                     totals[index] += weight * self._cost(
-                        exact, {tensor: encoding.rounded(exact[tensor])}
+                        exact, {tensor: self._at_worst(tensor, exact[tensor], encoding)}
                     )
         gains = {}
         for tensor, totals in noises.items():
@@ -103,11 +105,18 @@ class Sensitivity:
         """All the tensors of as many samples as the budget allows, each with its share."""
         network = self._network
         work = trials * sum(layer.macs for layer in network.layers) / 2
-        count = min(len(self._samples), _MAX_SAMPLES, max(1, int(_WORK_BUDGET / (work + 1))))
+        count = min(len(self._samples), self._most_samples, max(1, int(_WORK_BUDGET / (work + 1))))
         everything = {value for step in network.steps for value in (*step.inputs, *step.outputs)}
         for done, index in enumerate(np.linspace(0, len(self._samples) - 1, count).tolist()):
             self._progress(task, done, count)
             yield network.run(self._samples[int(index)], network.exact, everything), 1 / count
+
+    def _at_worst(self, tensor: Value, x: Array, encoding: Encoding | None) -> Array:
+        """Rounded, and clipped as inputs unlike the samples would be."""
+        doubt = self.emulation.calibration.ranges.doubt(self._network.sources[tensor][1])
+        if encoding and encoding.dtype.itemsize == 1 and doubt.overshoot > 1:
+            x = x.clip(max=float(encoding.steps[1] * encoding.scale) / doubt.overshoot)
+        return rounded(x, encoding)
 
     def _cost(self, exact: Tensors, changes: Tensors) -> float:
         return self._noise(exact, self._network.rerun(exact, changes))
@@ -119,7 +128,9 @@ class Sensitivity:
             constants = {value: stored.data for value, stored in emulation.stored(layer).items()}
         else:
             coarsest = min(rounding.layers or [layer], key=emulation.level)
-            changed = {tensor: rounded(exact[tensor], emulation.encoding(coarsest, tensor))}
+            changed = {
+                tensor: self._at_worst(tensor, exact[tensor], emulation.encoding(coarsest, tensor))
+            }
             if rounding.source is None:
                 return changed
             inputs.update(changed)

@@ -19,13 +19,14 @@ from opfit.quantize.sensitivity import Rounding, Sensitivity
 
 _GOOD_DB = 26.0
 """Below this, the remedies that cost the device little are tried whatever the floor."""
-_MARGIN_DB = 2.0
+_MARGIN_DB = 1.5
 """Once layers are raised, it is to this much above the floor: other inputs will fare worse."""
 _WIDE_WEIGHTS_SHARE = 0.1
 """If more of the work than this would lose its narrow weights, gains are tried first."""
-_GAIN_WORTHY = 0.01
+_GAIN_WORTHY = 0.005
 """The share of the permitted noise from which a rounding is worth a gain."""
-_TENSORS_NARROWED = 16
+_ROUGH_SAMPLES, _RANKING_SAMPLES = 2, 8
+_TENSORS_NARROWED, _TRUSTED_OVERSHOOT = 24, 1.3
 
 
 @dataclass(frozen=True)
@@ -59,13 +60,12 @@ class Tuner:
         if reached >= max(self.floor, _GOOD_DB):
             return Tuned(emulation, {})
 
-        sensitivity = self._sensitivity(emulation)
-        expected = self._expected(sensitivity) if reached < self.floor else emulation
-        if may_add_gains and expected.narrow_shares()[0] < 1 - _WIDE_WEIGHTS_SHARE:
-            emulation = self._calibrated([*gains, *self._border_gains(sensitivity)])
-            sensitivity = self._sensitivity(emulation)
-            expected = self._expected(sensitivity)
+        if may_add_gains and reached < self.floor and (more := self._gains_needed(emulation)):
+            del emulation  # Before the next one takes as much memory.
+            emulation = self._calibrated(gains + more)
+        sensitivity = self._sensitivity(emulation, _RANKING_SAMPLES)
         if self.preparation.method == "mse" and self.preparation.scheme.activations.bits == 8:
+            expected = self._expected(sensitivity) if reached < self.floor else emulation
             sensitivity.narrow_ranges(_noisiest(sensitivity.noises, expected))
         if self.yardstick.worst(emulation) >= self.floor:
             return Tuned(emulation, {})
@@ -74,20 +74,25 @@ class Tuner:
     def _calibrated(self, gains: list[Gain]) -> Emulation:
         return Emulation(self.preparation.calibrate(gains), self.ladder, {})
 
-    def _sensitivity(self, emulation: Emulation) -> Sensitivity:
+    def _sensitivity(self, emulation: Emulation, most_samples: int) -> Sensitivity:
         noise = partial(self.yardstick.noise, emulation.network)
         samples = self.preparation.samples or self.yardstick.samples
-        return Sensitivity(emulation, samples, noise, self.preparation.progress)
+        return Sensitivity(emulation, samples, most_samples, noise, self.preparation.progress)
 
     @property
     def _permitted_noise(self) -> float:
-        return float(10 ** (-(self.floor + _MARGIN_DB) / 10))
+        return float(10 ** (-self.floor / 10))
 
     def _expected(self, sensitivity: Sensitivity) -> Emulation:
         """The layers that would be raised if noises simply added up."""
         search = Search(sensitivity.emulation, sensitivity.noises)
         levels = search.run(lambda levels: search.noise_left(levels) <= self._permitted_noise)
         return sensitivity.emulation.with_levels(levels)
+
+    def _gains_needed(self, emulation: Emulation) -> list[Gain]:
+        rough = self._sensitivity(emulation, _ROUGH_SAMPLES)
+        is_costly = self._expected(rough).narrow_shares()[0] < 1 - _WIDE_WEIGHTS_SHARE
+        return list(self._border_gains(rough)) if is_costly else []
 
     def _border_gains(self, sensitivity: Sensitivity) -> Iterator[Gain]:
         """Gains around the products that are noisy where equalization could not reach."""
@@ -114,26 +119,32 @@ class Tuner:
         """Each round takes the roundings that remain one precision further."""
         trials = 0
 
-        def suffices(levels: Levels) -> bool:
+        def suffices(search: Search, levels: Levels) -> bool:
+            """By both measures, since a search would soon fit the few held-out samples."""
             nonlocal trials
+            if search.noise_left(levels) > self._permitted_noise:
+                return False
             self.preparation.progress("Raising layers", trials := trials + 1, 0)
             trial = sensitivity.emulation.with_levels(levels)
             return self.yardstick.worst(trial) >= self.floor + _MARGIN_DB
 
         while True:
             start = sensitivity.emulation
-            emulation = start.with_levels(Search(start, sensitivity.noises).run(suffices))
+            search = Search(start, sensitivity.noises)
+            emulation = start.with_levels(search.run(partial(suffices, search)))
             if self.yardstick.worst(emulation) >= self.floor:
                 return Tuned(emulation, {})
             if emulation.raised == start.raised:
                 return Tuned(emulation, sensitivity.noises)
-            sensitivity = self._sensitivity(emulation)
+            sensitivity = self._sensitivity(emulation, _RANKING_SAMPLES)
 
 
 def _noisiest(noises: Mapping[Rounding, float], expected: Emulation) -> list[Value]:
-    """Of the tensors that will stay at the lowest precision."""
+    """Of the tensors that will stay at the lowest precision, and whose range the samples show."""
     totals: dict[Value, float] = defaultdict(float)
     for rounding, noise in noises.items():
         if rounding.tensor and min(map(expected.level, rounding.layers), default=0) == 0:
             totals[expected.network.sources[rounding.tensor][1]] += noise
-    return sorted(totals, key=totals.__getitem__, reverse=True)[:_TENSORS_NARROWED]
+    doubt = expected.calibration.ranges.doubt
+    trusted = (value for value in totals if doubt(value).overshoot < _TRUSTED_OVERSHOOT)
+    return sorted(trusted, key=totals.__getitem__, reverse=True)[:_TENSORS_NARROWED]
