@@ -220,3 +220,9 @@ def test_a_users_rewrite_can_define_a_custom_operator(tmp_path):
 def test_a_maximum_that_may_be_minus_infinity_is_not_made_a_pool(fitted):
     text = "x[1,4,8,8] #two=[2,3] | r = Relu(x) z = Sub(r, r) l = Log(z) y = ReduceMax(l, two)"
     assert "GlobalMaxPool" not in fitted(text, "synap", floor=np.inf).operators()
+
+
+@pytest.mark.parametrize("target", ["sima", "rml-mps"])
+def test_a_pool_that_overhangs_its_input_keeps_onnxruntimes_meaning(fitted, target):
+    text = "x[1,4,2,8] | y = AveragePool<kernel_shape=[3,2], strides=[3,2]>(x)"
+    assert fitted(text, target).devices == "a"

@@ -99,6 +99,6 @@ def _with_reasons_of(first: Arrangement, second: Arrangement, names: set[str]) -
     reasons = {node.name: why for stage in first.stages for node, why in stage.reasons.items()}
     for stage in second.stages:
         for node in stage.reasons:
-            if node.name in names - causes and reasons[node.name] != "refused":
+            if node.name in names - causes and reasons.get(node.name, "refused") != "refused":
                 stage.reasons[node] = reasons[node.name]
     return second

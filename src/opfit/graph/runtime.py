@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,7 @@ class Session:
             )
         except Exception as error:  # onnxruntime's errors share no base class.
             raise RunError(error) from None
+        self._run_options = onnxruntime.RunOptions
         self.input_names: list[str] = [entry.name for entry in self._session.get_inputs()]
         self.output_names: list[str] = [entry.name for entry in self._session.get_outputs()]
 
@@ -52,12 +54,22 @@ class Session:
         """A session for a graph of under 2 GB that has not been written."""
         return cls(to_proto(graph, lowest_opset(graph)).SerializeToString())
 
-    def run(self, tensors: Mapping[str, Array]) -> dict[str, Array]:
-        """All outputs, by name. Tensors that the model does not take are ignored."""
+    def run(self, tensors: Mapping[str, Array], seconds: float | None = None) -> dict[str, Array]:
+        """All outputs, by name. Tensors that the model does not take are ignored.
+
+        A run that takes over `seconds`, as an endless Loop would, fails.
+        """
+        options = self._run_options()
+        timer = threading.Timer(seconds or 0, setattr, (options, "terminate", True))
+        if seconds:
+            timer.start()
         try:
-            results = self._session.run(None, {name: tensors[name] for name in self.input_names})
+            feed = {name: tensors[name] for name in self.input_names}
+            results = self._session.run(None, feed, options)
         except Exception as error:
             raise RunError(error) from None
+        finally:
+            timer.cancel()
         return dict(zip(self.output_names, results))
 
     def output_types(self) -> list[tuple[str, list[Any]]]:

@@ -78,7 +78,7 @@ class Editor(Rewriter):
     def _edit(self, node: Node) -> Sequence[Value]:
         outer = self.origin
         for rewrite in self._rewrites.get(node.op, ()):
-            if rewrite.phase == "open" and (not node.static or self._accepts(node)):
+            if not rewrite.takes(node) or (rewrite.phase == "open" and self._accepts(node)):
                 continue
             self.origin = node.origin.through(rewrite.name)
             try:

@@ -16,7 +16,6 @@ from opfit import limits
 from opfit.analysis.bounds import bounds
 from opfit.analysis.finite import is_finite
 from opfit.analysis.work import macs
-from opfit.graph import params
 from opfit.graph.fold import fold
 from opfit.graph.infer import frozen
 from opfit.graph.ir import FLOATS, SMALL_BYTES, DType, Node, Value
@@ -110,8 +109,9 @@ class Search(Rewriter):
         if view := view_of(node):
             return [self.view(node.x, view)]
         for tidying in self._tidyings.get(node.op, ()):
-            with suppress(Declined):
-                return tidying.apply(self, node)
+            if tidying.takes(node):
+                with suppress(Declined):
+                    return tidying.apply(self, node)
         own = self._price(node)
         if not self._phases or self._is_plain(node, own):
             return self._keep(node, own)
@@ -198,9 +198,7 @@ class Search(Rewriter):
             yield None, ()
 
     def _may_use(self, rewrite: Rewrite, node: Node) -> bool:
-        if rewrite.phase not in self._phases:
-            return False
-        if params.has_runtime_parameters(node) and not rewrite.dynamic:
+        if rewrite.phase not in self._phases or not rewrite.takes(node):
             return False
         if rewrite.phase == "layout":
             return True

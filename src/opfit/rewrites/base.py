@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeAlias
 from opfit import limits
 from opfit.graph.builder import Builder
 from opfit.graph.ir import FLOATS, Array, DType, Node, Value
+from opfit.graph.params import has_runtime_parameters
 from opfit.results.fit import Exactness
 
 Phase: TypeAlias = Literal["open", "tidy", "fuse", "layout", "lower", "fallback"]
@@ -77,7 +78,10 @@ class Rewrite:
     choices: Callable[[Node], Iterable[Any]] | None
     """The variants to try, best first. Each is passed to `build` as a third argument."""
     dynamic: bool = False
-    """Whether it also takes nodes whose parameters are computed at run time."""
+    """Whether it also takes nodes with open shapes, or parameters that are computed at run time."""
+
+    def takes(self, node: Node) -> bool:
+        return self.dynamic or (node.static and not has_runtime_parameters(node))
 
     def variants(self, node: Node) -> list[tuple[Any, ...]]:
         """The extra arguments for each way of applying this rewrite."""

@@ -28,7 +28,7 @@ def _affine(node: Node, axes: range) -> tuple[Value, Array, Array]:
     """The node as x * scale + shift, where both vary along `axes` at most, and are flat."""
     first, second = node.operands
     x, other = (second, first) if first.constant else (first, second)
-    require(other.constant and x.static and x.dims == node.y.dims, "it is no scaling or shift")
+    require(other.constant and x.dims == node.y.dims, "it is no scaling or shift")
     require(x.dtype in FLOATS and not other.producer, "it is integer or quantized")
     aligned = (1,) * (x.rank - other.rank) + other.shape
     require(all(n == 1 or axis in axes for axis, n in enumerate(aligned)), "it varies elsewhere")
@@ -170,7 +170,7 @@ def fold_into_projection(b: Rewriter, node: Node) -> Value:
 def fold_pad_into_conv(b: Rewriter, node: Node) -> Value:
     """Zero padding that is not taken as a node goes into the convolution after it."""
     pad = b.absorb(node.x, "Pad")
-    require(node.static and len(pad.inputs) == 1 and not b.accepts(pad), "the Pad is fine as it is")
+    require(pad.static and len(pad.inputs) == 1 and not b.accepts(pad), "the Pad is fine as it is")
     require(pad["mode"] == "constant" and not pad["constant_value"], "it does not pad with zeros")
     widths = params.pad_widths(pad)
     require(min(pad["pads"]) >= 0 and widths[:2] == [(0, 0)] * 2, "it crops, or pads channels")
@@ -222,7 +222,7 @@ def fold_channel_order(b: Rewriter, node: Node) -> Value:
 def slice_of_concat(b: Rewriter, node: Node) -> Value:
     """A slice that is one of the parts of a Concat is that part."""
     concat = node.x.made_by("Concat")
-    if concat is None or len(node.inputs) > 1 or not node.static:
+    if concat is None or not concat.static:
         raise Declined("it follows no Concat")
     axis, box, start = params.axis(concat), taken_by(node, node.y), 0
     for part in concat.operands:

@@ -212,7 +212,7 @@ def resize_as_products(b: Rewriter, node: Node) -> Value:
 @rewrite("Resize", exactness="approximate", examples=["+" + _ALIGNED])
 def resize_as_nearest(b: Rewriter, node: Node) -> Value:
     """An interpolating Resize that cannot be had exactly takes the nearest cell."""
-    if node["mode"] == "nearest" or len(node.inputs) > 1 or not node.static or b.can_lower(node):
+    if node["mode"] == "nearest" or b.can_lower(node):
         raise Declined("it can be had exactly")
     y = b.op("Resize", node.x, sizes=node.y.shape, **_NEAREST)
     require(y.producer and b.can_lower(y.producer), "the target would not take that either")

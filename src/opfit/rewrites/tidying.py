@@ -42,7 +42,7 @@ def drop_neutral_operand(b: Rewriter, node: Node) -> Value:
     neutral, positions = _NEUTRAL[node.op]
     for position in positions:
         x, other = node.operands[1 - position], node.operands[position]
-        if x.static and x.dims == node.y.dims and is_filled_with(other, neutral):
+        if x.dims == node.y.dims and is_filled_with(other, neutral):
             return x
     raise Declined("no operand is neutral")
 
@@ -61,7 +61,6 @@ def drop_neutral_operand(b: Rewriter, node: Node) -> Value:
 )
 def drop_no_op(b: Rewriter, node: Node) -> Value:
     """A node that gives back its input is dropped."""
-    require(node.static and not params.has_runtime_parameters(node), "a shape is not known")
     x, y = node.x, node.y
     match node.op:
         case "Concat" if (parts := [v for v in node.operands if v.size]) != node.operands and parts:
@@ -93,7 +92,7 @@ def drop_no_op(b: Rewriter, node: Node) -> Value:
 )
 def drop_empty_parts(b: Rewriter, node: Node) -> Replacement:
     """An empty output of a Split is a constant."""
-    require(node.static and len(node.inputs) == 1 and node.x.size, "a shape is not known")
+    require(node.x.size, "the input is empty")
     sizes = [y.shape[node["axis"]] for y in node.outputs if y.size]
     require(len(sizes) < len(node.outputs), "no part is empty")
     parts = iter(b.emit("Split", [node.x], {"axis": node["axis"], "split": sizes}, len(sizes)))
@@ -134,7 +133,7 @@ def merge_views(b: Rewriter, node: Node) -> Value:
     """Two Reshapes are one, two Transposes are one, and a round trip is none."""
     view, earlier = view_of(node), node.x.producer
     if view is None:
-        raise Declined("a shape is not known")
+        raise Declined("the tensor is empty")
     source, whole_view = trace(node.y)
     if not whole_view.reorders and source.dims == node.y.dims:
         return source
@@ -158,7 +157,7 @@ def merge_views(b: Rewriter, node: Node) -> Value:
 def gather_everything(b: Rewriter, node: Node) -> Value:
     """A Gather of every index in turn is a Reshape."""
     indices = node.operands[1]
-    require(indices.constant and node.static and node.x.size == node.y.size > 0, "it picks")
+    require(indices.constant and node.x.size == node.y.size > 0, "it picks")
     count = node.x.shape[node["axis"]]
     require(np.array_equal(indices.data.ravel() % count, np.arange(count)), "it reorders")
     return b.reshape(node.x, node.y.shape)
@@ -178,7 +177,6 @@ def gather_everything(b: Rewriter, node: Node) -> Value:
 )
 def explicit_window(b: Rewriter, node: Node) -> Replacement:
     """Kernel and padding are written out, and `ceil_mode` goes where it adds no window."""
-    require(node.static, "a shape is not known")
     window = params.window(node)
     axes = list(zip(node.x.shape[2:], window.strides, window.spans, strict=True))
     padded = [n + sum(window.pads[i :: len(axes)]) for i, (n, _, _) in enumerate(axes)]
@@ -193,6 +191,37 @@ def explicit_window(b: Rewriter, node: Node) -> Replacement:
         extra = [wanted - n for wanted, n in zip(node.y.shape[2:], cropped)]
         changes |= {"output_shape": None, "output_padding": extra if any(extra) else None}
     return b.like(node, *node.inputs, **window.attributes(), **changes)
+
+
+@rewrite(
+    "AveragePool",
+    "MaxPool",
+    phase="tidy",
+    examples=["x[1,2,2,8] | y = AveragePool<kernel_shape=[3,2], strides=[3,2]>(x)"],
+)
+def trim_window(b: Rewriter, node: Node) -> Replacement:
+    """A pool's window that is larger than its padded input is cut down to it."""
+    window = params.window(node)
+    count = len(window.kernel)
+    room = [size + sum(window.pads[axis::count]) for axis, size in enumerate(node.x.shape[2:])]
+    kernel = tuple(
+        min(k, (n - 1) // d + 1) for k, n, d in zip(window.kernel, room, window.dilations)
+    )
+    require(kernel != window.kernel, "the window has room")
+    return b.like(node, node.x, kernel_shape=kernel)
+
+
+@rewrite(
+    "Mul",
+    phase="tidy",
+    exactness="exact",
+    examples=["x[2,3] r[2,1] #c[3] | n = Mul(x, r) y = Mul(c, n)"],
+)
+def weight_last(b: Rewriter, node: Node) -> Value:
+    """The weight of a spelled-out normalization goes second, where compilers look for it."""
+    weight, x = node.operands
+    require(weight.constant and weight.size > 1 and x.made_by("Mul"), "it is no such weight")
+    return b.mul(x, weight)
 
 
 @rewrite(
@@ -211,6 +240,7 @@ def explicit_shape(b: Rewriter, node: Node) -> Value:
     SOFTMAXES,
     phase="tidy",
     exactness="exact",
+    dynamic=True,
     examples=[f"x[2,3,4] | y = Softmax<axis=1, {FLATTENS}=1>(x)"],
 )
 def explicit_flattening(b: Rewriter, node: Node) -> Value:
