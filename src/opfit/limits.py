@@ -12,3 +12,5 @@ FOLDED_PER_STORED_BYTE = 32
 MAX_UNROLL = 512
 # The largest tensor, input or intermediate, that verification will compute.
 MAX_TENSOR_BYTES = 4 * 2**30
+# How long a model with a Loop may run on one probe, beyond what a thousand passes would take.
+MAX_LOOP_SECONDS = 10

@@ -122,6 +122,7 @@ def test_external_data_without_a_path(external):
         ("y = Conv(x, kernel, five)", "'five' must have one number for each channel"),
         ("y = Conv<kernel_shape=[2,2]>(x, kernel)", "kernel_shape is not the weights'"),
         ("y = Conv<group=0>(x, kernel)", "group is out of range"),
+        ("y = Hardmax<axis=4294967295>(x)", "axis is out of range"),
         ("y = MaxPool<kernel_shape=[9,9]>(x)", "window is larger"),
         ("y = PRelu(x, five)", "'five' does not broadcast"),
         ("y = Gather(x, nine)", "outside an axis of 1"),

@@ -5,6 +5,7 @@ import onnx
 import pytest
 from models import model, normal
 
+from opfit import limits
 from opfit.errors import OpfitError
 from opfit.graph.load import load
 from opfit.graph.pins import Pins
@@ -194,6 +195,14 @@ def test_tipped_quantizers_pass_only_if_the_rest_is_right():
     assert "with the roundings taken out on both sides they match at 70 dB" in found.notes[0]
     assert not verify(network("half"), network("off"), **form).passed
     assert not verify(network("half"), network("above", "three"), **form).passed
+
+
+def test_a_probe_that_makes_a_loop_endless_is_dropped(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_LOOP_SECONDS", 0.5)
+    doubling = """y = Loop("", yes, x) <body = b (int64 i, bool go, float s) => (bool more, float t)
+        { t = Add(s, s) more = Less(t, big) }>"""
+    found = verify(doubling, doubling, given="float x", yes=True)
+    assert (found.passed, found.sqnr) == (True, 300)
 
 
 def test_random_operators_draw_the_same_numbers():

@@ -19,16 +19,16 @@ from opfit.graph.spelling import FLATTENS
 
 _Option = onnx.defs.OpSchema.FormalParameterOption
 # Far beyond any real window or count, and small enough that products of a few do not overflow.
-_MAX_COUNT = 2**20
-_COUNTS = (
-    "block_size",
-    "blocksize",
-    "dilations",
-    "group",
-    "hidden_size",
-    "kernel_shape",
-    "strides",
-)
+_COUNT = range(1, 2**20 + 1)
+# ONNX checks an axis only after narrowing it to 32 bits.
+_AXIS = range(-limits.MAX_RANK, limits.MAX_RANK + 1)
+_RANGES = {
+    **dict.fromkeys(("blocksize", "dilations", "group", "hidden_size", "kernel_shape"), _COUNT),
+    **dict.fromkeys(("axes", "axis", "perm"), _AXIS),
+    "block_size": range(_COUNT.stop),
+    "sampling_ratio": range(limits.MAX_UNROLL + 1),
+    "strides": _COUNT,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,11 +94,11 @@ def require_sense(node: Node) -> None:
         if output.dims and output.rank > limits.MAX_RANK:
             raise ShapeError(f"its result has more than {limits.MAX_RANK} axes")
     if node.attrs and schema(node.op):
-        for name in node.attrs.keys() & _COUNTS:
-            given = node.attrs[name]
-            counts = given if isinstance(given, tuple) else (given,)
-            least = 0 if name == "block_size" else 1
-            _require(all(least <= n <= _MAX_COUNT for n in counts), f"{name} is out of range")
+        for name in sorted(node.attrs.keys() & _RANGES.keys()):
+            given, allowed = node.attrs[name], _RANGES[name]
+            numbers = given if isinstance(given, tuple) else (given,)
+            is_allowed = all(allowed.start <= number < allowed.stop for number in numbers)
+            _require(is_allowed, f"{name} is out of range")
     if (rule := _RULES.get(node.op)) and all(value.dims is not None for value in node.operands):
         rule(node)
 
@@ -178,10 +178,6 @@ def _gather(node: Node) -> None:
         _require(-size <= low and high < size, f"an index lies outside an axis of {size}")
 
 
-def _roi_align(node: Node) -> None:
-    _require(0 <= node["sampling_ratio"] <= limits.MAX_UNROLL, "sampling_ratio is out of range")
-
-
 _RULES: dict[str, Callable[[Node], None]] = {
     **dict.fromkeys(POOLS, _window),
     **dict.fromkeys(("Conv", "ConvTranspose"), _convolution),
@@ -189,5 +185,4 @@ _RULES: dict[str, Callable[[Node], None]] = {
     **dict.fromkeys(("LayerNormalization", "PRelu", "RMSNormalization"), _spread_over_input),
     "Gemm": _gemm,
     "InstanceNormalization": _per_channel,
-    "RoiAlign": _roi_align,
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from opfit import limits
 from opfit.analysis.work import elements, macs
 from opfit.errors import OpfitError
 from opfit.graph.ir import Array, Graph
@@ -17,6 +18,7 @@ MAX_SAMPLES, MAX_PROBES = 16, 8
 _MAX_KEPT_BYTES = 256 * 2**20
 # Signed probes run until they have cost about this many multiply-adds; there is always one.
 _PROBE_BUDGET = 4 * 10**9
+_LOOP_PASSES, _MACS_A_SECOND = 1000, 10**10
 _COST_OF_NODE, _COST_OF_ELEMENT = 200_000, 20
 
 
@@ -57,13 +59,17 @@ def gather(
         if kept * (found.samples + 1) > _MAX_KEPT_BYTES:
             break
 
+    cost = sum(macs(n) + _COST_OF_NODE + _COST_OF_ELEMENT * elements(n.y) for n in graph.nodes)
+    has_loop = any(node.op == "Loop" for node in graph.walk())  # A probe can make it endless.
+    seconds = limits.MAX_LOOP_SECONDS + _LOOP_PASSES * cost / _MACS_A_SECOND if has_loop else None
+
     def attempt(feed: Tensors) -> None:
         try:
-            found.add(feed, session.run(feed | dict(pinned)))
+            found.add(feed, session.run(feed | dict(pinned), seconds))
         except RunError as error:
             found.refusals.append(str(error))
 
-    count = _probe_count(graph)
+    count = _probe_count(graph, cost)
     for index in range(count):
         attempt(prober.probe(index))
     if found.samples and len(found.feeds) == found.samples:
@@ -90,10 +96,10 @@ def _run_sample(session: Session, feed: Tensors, index: int) -> Tensors:
         ) from None
 
 
-def _probe_count(graph: Graph) -> int:
+def _probe_count(graph: Graph, cost: int) -> int:
     """More for a cheap model, whose few values cover less."""
-    cost = sum(macs(n) + _COST_OF_NODE + _COST_OF_ELEMENT * elements(n.y) for n in graph.nodes)
-    most = MAX_PROBES if all(node.static for node in graph.nodes) else 2  # Cost unknown.
+    is_cost_known = all(node.static and node.op != "Loop" for node in graph.nodes)
+    most = MAX_PROBES if is_cost_known else 2
     return max(1, min(_PROBE_BUDGET // max(cost, 1), most))
 
 
