@@ -13,6 +13,7 @@ from opfit.fitting.precision import Metric, Quantizing, rounds_without_calibrati
 from opfit.fitting.selection import chosen_rewrites, pinned_nodes
 from opfit.graph.pins import require_static
 from opfit.graph.source import ModelLike
+from opfit.graph.validity import require_true_kernels
 from opfit.progress import Progress, silent
 from opfit.results.fit import FitResult
 from opfit.rewrites.base import Rewrite
@@ -49,6 +50,7 @@ def fit(
     allowed = chosen_rewrites(rewrites, _names(skip), approximate)
     loaded = load_pinned(model, **pinning)
     require_static(loaded.graph.inputs)
+    require_true_kernels(loaded.graph)
 
     given = pinning.get("inputs"), calibration
     samples, calibrating = (

@@ -8,7 +8,9 @@ import onnx
 import pytest
 from models import model, normal
 
+from opfit.check import check
 from opfit.errors import OpfitError
+from opfit.fit import fit
 from opfit.graph.load import load
 from opfit.graph.pins import Pins
 from opfit.verify.diagnosis import blaming_a_broken_model
@@ -120,7 +122,7 @@ def test_external_data_without_a_path(external):
         ("y = Reshape(x, nine)", r"cannot reshape \[1, 3, 4, 4\] to \[9\]"),
         ("y = Conv(x, narrow)", "for other input channels"),
         ("y = Conv(x, kernel, five)", "'five' must have one number for each channel"),
-        ("y = Conv<kernel_shape=[2,2]>(x, kernel)", "kernel_shape is not the weights'"),
+        ("y = com.microsoft.Gelu(nine)", r"\(com.microsoft::Gelu\) cannot take int64"),
         ("y = Conv<group=0>(x, kernel)", "group is out of range"),
         ("y = Hardmax<axis=4294967295>(x)", "axis is out of range"),
         ("y = MaxPool<kernel_shape=[9,9]>(x)", "window is larger"),
@@ -157,6 +159,18 @@ def test_broken_declarations(damage, message):
     proto = onnx.ModelProto.FromString(WHOLE)
     damage(proto.graph)
     refused(message, proto)
+
+
+def test_a_misstated_kernel_is_a_finding_without_a_cure_and_stops_fit(tmp_path):
+    text = "(float[1,3,4,4] x) => (float[] y) { y = Conv<kernel_shape=[2,2]>(x, w) }"
+    proto = model(text, w=normal(2, 3, 1, 1))
+    result = check(proto, "snpe")
+    [finding] = result.findings
+    assert finding.verdict == "unsupported"
+    assert "kernel_shape must agree" in finding.reason
+    assert [cause.cures for cause in result.causes] == [()]
+    with pytest.raises(OpfitError, match=r"kernel_shape \[2, 2\], but weights of \[2, 3, 1, 1\]"):
+        fit(proto, "snpe", tmp_path / "out", verify=False)
 
 
 def test_an_opset_from_the_future():

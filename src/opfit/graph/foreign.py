@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import onnx
 
 from opfit.graph.encode import single_node_model
+from opfit.graph.infer import ShapeError
 from opfit.graph.ir import OPAQUE, Body, Dim, Value
 from opfit.graph.runtime import RunError, Session
 from opfit.graph.types import dtype_of, value_of_type
@@ -77,7 +78,9 @@ def _from_runtime(draft: Draft) -> list[Value] | None:
     )
     try:
         described = Session(model.SerializeToString()).output_types()
-    except RunError:
+    except RunError as error:
+        if "Type Error" in str(error):  # It knows the operator, and these are the wrong inputs.
+            raise ShapeError(str(error).rpartition("Type Error: ")[2]) from None
         return None
     outputs = []
     for kind, dims in described:

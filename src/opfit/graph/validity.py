@@ -12,8 +12,9 @@ from functools import cache
 import onnx
 
 from opfit import limits
+from opfit.errors import OpfitError
 from opfit.graph.infer import ShapeError
-from opfit.graph.ir import SMALL_BYTES, Dim, Node, Value
+from opfit.graph.ir import SMALL_BYTES, Dim, Graph, Node, Value
 from opfit.graph.schemas import OLDEST_OPSET, PARAMETERS, POOLS, attribute_types, schema
 from opfit.graph.spelling import FLATTENS
 
@@ -103,6 +104,22 @@ def require_sense(node: Node) -> None:
         rule(node)
 
 
+def misstates_its_kernel(node: Node) -> bool:
+    """Such a convolution cannot run, but it is read, since targets have a rule on it to report."""
+    if node.op not in ("Conv", "ConvTranspose") or not node.operands[1].static:
+        return False
+    return node["kernel_shape"] not in (None, (), node.operands[1].shape[2:])
+
+
+def require_true_kernels(graph: Graph) -> None:
+    for node in filter(misstates_its_kernel, graph.walk()):
+        raise OpfitError(
+            f"Node {node.name!r} ({node.op}) has the kernel_shape {list(node['kernel_shape'])}, "
+            f"but weights of {list(node.operands[1].shape)}.",
+            "Remove the attribute, or export the model again.",
+        )
+
+
 def _require(holds: bool, otherwise: str) -> None:
     if not holds:
         raise ShapeError(otherwise)
@@ -135,8 +152,6 @@ def _convolution(node: Node) -> None:
     _require(_agree(_size(x, 1), expected, factor), "the weights are for other input channels")
     if weights.static:
         _require(weights.shape[0] % group == 0, "the groups do not divide the channels")
-        kernel = weights.shape[2:]
-        _require((node["kernel_shape"] or kernel) == kernel, "kernel_shape is not the weights'")
     if (bias := node.input(2)) and node.y.dims:
         _one_for_each(bias, _size(node.y, 1))
 

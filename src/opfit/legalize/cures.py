@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from opfit.graph.builder import Builder, rebuild
 from opfit.graph.ir import Graph, Node, Value
+from opfit.graph.validity import misstates_its_kernel
 from opfit.graph.views import view_of
 from opfit.legalize.legalizer import Legalizer
 from opfit.legalize.pricing import TAKEN, price
@@ -21,7 +22,7 @@ def cures(graph: Graph, judge: Judge, nodes: Iterable[Node]) -> dict[Node, tuple
 
 
 def _cure(legalizer: Legalizer, judge: Judge, node: Node) -> tuple[str, ...]:
-    if not node.static:
+    if not node.static or misstates_its_kernel(node):
         return ()
     if view_of(node):
         image = Value(node.x.dtype, (1, 2, 3, 4))
