@@ -27,9 +27,11 @@ def applied_names(found: Arrangement) -> dict[str, list[str]]:
     for application in found.applications:
         if application.rewrite.phase in ("tidy", "fuse"):  # These may leave no node behind.
             nodes.setdefault(application.rewrite.name, {})[application.node.name] = None
+    counted = set(nodes)
     for node in found.graph.nodes:
         for name in node.origin.rewrites:
-            nodes.setdefault(name, {})[node.name] = None
+            if name not in counted:
+                nodes.setdefault(name, {})[node.name] = None
     return {name: list(changed) for name, changed in nodes.items()}
 
 

@@ -97,6 +97,7 @@ def _codes(b: Rewriter, node: Node) -> Value:
 def qlinear_as_qdq(b: Rewriter, node: Node) -> Value:
     """A QLinear operator is its float twin between DequantizeLinear and QuantizeLinear."""
     x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, *bias = node.operands
+    x_scale, w_scale, y_scale = (b.cast(scale, FLOAT32) for scale in (x_scale, w_scale, y_scale))
     is_conv = node.op == "QLinearConv"
     require(x_scale.size == y_scale.size == 1 and w_scale.rank <= 1, "a scale varies by row")
     operands = [
