@@ -180,7 +180,7 @@ MODELS = {
     "swin": lambda: vision("Swin", **SWIN),
     "swinv2": lambda: vision("Swinv2", **SWIN),
     "beit": lambda: vision("Beit", **VISION, image_size=64, use_relative_position_bias=True),
-    "convnext": lambda: vision("ConvNextV2", hidden_sizes=[32, 64, 96, 128], depths=[1] * 4),
+    "convnext": lambda: vision("ConvNext", hidden_sizes=[32, 64, 96, 128], depths=[1] * 4),
     "segformer": lambda: vision("Segformer", depths=[1] * 4),
     "mobilevit": lambda: vision("MobileViT", 128, hidden_sizes=[64, 80, 96]),
     "maxvit": lambda: timm_model("maxvit_pico_rw_256", 128, img_size=128),
@@ -205,7 +205,8 @@ def export(name, folder):
     model, inputs = MODELS[name]()
     with torch.no_grad():  # Fresh biases are zero and scales one, which would hide mistakes.
         for parameter in model.parameters():
-            parameter += 0.05 * torch.randn_like(parameter) * (parameter.ndim == 1)
+            if parameter.ndim == 1 or not parameter.any():
+                parameter += 0.05 * torch.randn_like(parameter)
     names = [f"input{index}" for index in range(len(inputs))]
     for exporter, opset in (("torchscript", 17), ("dynamo", 20)):
         home = folder / f"{name}-{exporter}"

@@ -5,8 +5,18 @@ from __future__ import annotations
 import math
 
 from opfit.graph.ir import Node, Value
-from opfit.graph.schemas import ELEMENTWISE, RESHAPES, split_op
+from opfit.graph.schemas import ELEMENTWISE, RESHAPES
 from opfit.graph.views import trace
+
+_RUNTIME = "com.microsoft::"
+_FUSED = {
+    _RUNTIME + name
+    for name in (
+        *("Attention", "DynamicQuantizeMatMul", "FusedConv", "FusedGemm", "FusedMatMul"),
+        *("GroupQueryAttention", "MatMulIntegerToFloat", "MatMulNBits", "MultiHeadAttention"),
+        *("QGemm", "QLinearConv"),
+    )
+}
 
 
 def sizes(value: Value | None) -> tuple[int, ...]:
@@ -28,7 +38,7 @@ def macs(node: Node) -> int:
     if node.op in ELEMENTWISE or node.op in RESHAPES:
         return 0
     inputs, y = node.inputs, node.y
-    match split_op(node.op)[1]:
+    match node.op.removeprefix(_RUNTIME) if node.op in _FUSED else node.op:
         case "Conv" | "ConvInteger" | "FusedConv" | "DeformConv":
             return elements(y) * math.prod(sizes(inputs[1])[1:])
         case "QLinearConv":

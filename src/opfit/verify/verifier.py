@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from opfit import limits
 from opfit.analysis.work import byte_count
 from opfit.errors import OpfitError
@@ -28,11 +26,10 @@ from opfit.verify.unrounded import has_pairs, is_within_noise, unrounded
 
 _QUANTIZED_MARKS = ("Quantize", "Dequantize", "QLinear", "Integer", "NBits", "QGemm", "QAttention")
 _MAX_NAMES_SHOWN = 3
-_TIPPED = "it differs by tipped roundings only"
 _TIPPED_NOTE = (
     "An output is under {:g} dB because ties in the model's own quantizers tip the other way. The "
     "difference is within its quantization noise, and with the roundings taken out on both sides "
-    "they match at {:g} dB or more."
+    "they match at {:g} dB or more. If that is proof enough for you, add --no-verify."
 )
 
 
@@ -101,7 +98,7 @@ class Verifier:
     def _checks(
         self, stages: Sequence[Path | Graph], reference: Graph | None
     ) -> tuple[list[OutputCheck], list[str]]:
-        """A check for each output, and any note on how they were made."""
+        """A check for each output, and a note if tipped quantizers explain a mismatch."""
         against = self._standard_of(reference, self.floor) if reference else self._original
         results = self._run(stages)
         checks = [against.check(name, results) for name in self._names]
@@ -117,11 +114,7 @@ class Verifier:
         )
         if any(smooth.check(name, results).outcome != "match" for name in wrong):
             return checks, []
-        excused = [
-            replace(check, outcome="match", detail=_TIPPED) if check.name in wrong else check
-            for check in checks
-        ]
-        return excused, [_TIPPED_NOTE.format(self.floor, smooth.floor)]
+        return checks, [_TIPPED_NOTE.format(self.floor, smooth.floor)]
 
     def _run_original(
         self, model: Model, samples: Sequence[Mapping[str, Array]]
