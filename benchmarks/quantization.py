@@ -39,6 +39,7 @@ TARGETS = {
 }
 IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 BOX_ROWS = 4
+SIMULATED_SAMPLES = 3  # One of minilm takes the simulator half a minute.
 
 
 def samples(path: Path) -> list[dict[str, np.ndarray]]:
@@ -163,7 +164,7 @@ def simulate(case: Case, folder: Path) -> str:
     files = stage_files(folder)
     sessions = [HtpSession(path) if ".q" in path.suffixes else Session(path) for path in files]
     refused = sorted({op for each in sessions for op, _ in getattr(each, "refused", ())})
-    feeds = samples(case.model.with_name("evaluation.npz"))[:16]
+    feeds = samples(case.model.with_name("evaluation.npz"))[:SIMULATED_SAMPLES]
     exact, emulated = (outputs([*map(Session, each)], feeds) for each in ([case.model], files))
     simulated = outputs(sessions, feeds)
     return (

@@ -140,15 +140,16 @@ class Preparation:
         doubts, gated = {}, gate_floors(graph).keys()
         for region in regions:
             is_gated = not gated.isdisjoint(region.axes)
+            is_depthwise = any(form.groups > 1 and not form.is_gain for form in region.sources)
             power = _DENSE_TAILS
-            if any(form.groups > 1 and not form.is_gain for form in region.sources):
+            if is_depthwise:
                 power = _DEPTHWISE_TAILS
             elif is_gated or any(is_excited(form.x) for form in region.sources if form.is_gain):
                 power = _GATED_TAILS
             for value in region.rounded:
                 scarcity = max(1, _TRUSTED_COUNT * region.channels / len(self.samples) / value.size)
                 stretch = scarcity**power
-                overshoot = stretch**1.5 if power > _DENSE_TAILS else 1
+                overshoot = stretch**1.5 if is_depthwise or is_gated else 1
                 doubts[value.name] = Doubt(1 if is_gated else stretch, stretch, overshoot)
         return doubts
 

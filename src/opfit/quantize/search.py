@@ -16,7 +16,7 @@ from opfit.quantize.sensitivity import Rounding
 
 _MAX_UNDO_TRIALS = 8
 # What raising costs, for the whole model: each part is shared out among the layers.
-_LAYERS_COST, _TRAFFIC_COST, _ACTIVATIONS_COST, _WEIGHTS_COST = 1.0, 0.25, 1.0, 6.0
+_LAYERS_COST, _TRAFFIC_COST, _ACTIVATIONS_COST, _WEIGHTS_COST = 1.0, 0.25, 1.0, 15.0
 _RISK_FACTOR = 3  # For a layer that the vendor does not confirm at that precision.
 
 

@@ -18,6 +18,7 @@ from opfit.quantize.network import Feeds
 Tensors: TypeAlias = Mapping[Value, Array]
 _WORK_BUDGET = 2e11  # Multiply-adds: some seconds on a laptop.
 _NARROWINGS = 2 ** -np.array([0, 0.25, 0.5, 1, 1.5, 2, 3, 4])
+_CLIP_SAMPLES = 48  # Clipping shows only in the few samples with the largest values.
 _HOPELESS, _CAUTION = 3.0, 1.0
 
 
@@ -65,9 +66,8 @@ class Sensitivity:
     ) -> None:
         self.emulation, self._network = emulation, emulation.network
         self._samples, self._noise, self._progress = samples, noise, progress
-        self._most_samples = most_samples
         self.noises = dict.fromkeys(find_roundings(emulation), 0.0)
-        for exact, weight in self._exact_runs("Ranking layers", len(self.noises)):
+        for exact, weight in self._exact_runs("Ranking layers", len(self.noises), most_samples):
             for rounding in self.noises:
                 self.noises[rounding] += weight * self._cost(exact, self._disturb(rounding, exact))
 
@@ -80,7 +80,7 @@ class Sensitivity:
         calibration, scheme = self.emulation.calibration, self.emulation.ladder[0].scheme
         assert scheme
         noises = {tensor: np.zeros(len(_NARROWINGS)) for tensor in tensors}
-        for exact, weight in self._exact_runs("Narrowing ranges", 3 * len(tensors)):
+        for exact, weight in self._exact_runs("Narrowing ranges", 3 * len(tensors), _CLIP_SAMPLES):
             for tensor, totals in noises.items():
                 for index, factor in enumerate(_NARROWINGS):
                     if index and totals[index - 1] > _HOPELESS * totals[:index].min():
@@ -101,11 +101,11 @@ class Sensitivity:
             if rounding.tensor:
                 self.noises[rounding] *= gains.get(self._network.sources[rounding.tensor][1], 1)
 
-    def _exact_runs(self, task: str, trials: int) -> Iterator[tuple[Tensors, float]]:
+    def _exact_runs(self, task: str, trials: int, most: int) -> Iterator[tuple[Tensors, float]]:
         """All the tensors of as many samples as the budget allows, each with its share."""
         network = self._network
         work = trials * sum(layer.macs for layer in network.layers) / 2
-        count = min(len(self._samples), self._most_samples, max(1, int(_WORK_BUDGET / (work + 1))))
+        count = min(len(self._samples), most, max(1, int(_WORK_BUDGET / (work + 1))))
         everything = {value for step in network.steps for value in (*step.inputs, *step.outputs)}
         for done, index in enumerate(np.linspace(0, len(self._samples) - 1, count).tolist()):
             self._progress(task, done, count)

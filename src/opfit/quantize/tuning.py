@@ -19,14 +19,15 @@ from opfit.quantize.sensitivity import Rounding, Sensitivity
 
 _GOOD_DB = 26.0
 """Below this, the remedies that cost the device little are tried whatever the floor."""
-_MARGIN_DB = 1.5
-"""Once layers are raised, it is to this much above the floor: other inputs will fare worse."""
+_MARGIN_DB, _DOUBTFUL_MARGIN_DB = 1.5, 3.0
+"""Once layers are raised, it is to this much above the floor: other inputs will fare worse, and
+worse still where some ranges are likely to be overshot."""
 _WIDE_WEIGHTS_SHARE = 0.1
 """If more of the work than this would lose its narrow weights, gains are tried first."""
 _GAIN_WORTHY = 0.005
 """The share of the permitted noise from which a rounding is worth a gain."""
 _ROUGH_SAMPLES, _RANKING_SAMPLES = 2, 8
-_TENSORS_NARROWED, _TRUSTED_OVERSHOOT = 24, 1.3
+_TENSORS_NARROWED, _TRUSTED_STRETCH = 24, 1.3
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,10 @@ class Tuner:
 
     def _raise_layers(self, sensitivity: Sensitivity) -> Tuned:
         """Each round takes the roundings that remain one precision further."""
-        trials = 0
+        calibration = sensitivity.emulation.calibration
+        doubts = map(calibration.ranges.doubt, calibration.network.sources)
+        is_doubtful = any(doubt.overshoot > _TRUSTED_STRETCH for doubt in doubts)
+        aim, trials = self.floor + (_DOUBTFUL_MARGIN_DB if is_doubtful else _MARGIN_DB), 0
 
         def suffices(search: Search, levels: Levels) -> bool:
             """By both measures, since a search would soon fit the few held-out samples."""
@@ -126,7 +130,7 @@ class Tuner:
                 return False
             self.preparation.progress("Raising layers", trials := trials + 1, 0)
             trial = sensitivity.emulation.with_levels(levels)
-            return self.yardstick.worst(trial) >= self.floor + _MARGIN_DB
+            return self.yardstick.worst(trial) >= aim
 
         while True:
             start = sensitivity.emulation
@@ -146,5 +150,5 @@ def _noisiest(noises: Mapping[Rounding, float], expected: Emulation) -> list[Val
         if rounding.tensor and min(map(expected.level, rounding.layers), default=0) == 0:
             totals[expected.network.sources[rounding.tensor][1]] += noise
     doubt = expected.calibration.ranges.doubt
-    trusted = (value for value in totals if doubt(value).overshoot < _TRUSTED_OVERSHOOT)
+    trusted = (value for value in totals if doubt(value).above < _TRUSTED_STRETCH)
     return sorted(trusted, key=totals.__getitem__, reverse=True)[:_TENSORS_NARROWED]
