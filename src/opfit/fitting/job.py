@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -45,10 +46,11 @@ class Job:
     def run(self, verify: bool, protected: Collection[Path], progress: Progress) -> FitResult:
         """The folder is replaced only by a result that passed. `protected` must lie outside it."""
         model, judge = self.model, self.judge
-        with staged(self.directory, protected) as out:
+        with staged(self.directory, protected) as out, ThreadPoolExecutor(1) as pool:
+            # onnxruntime runs the original on one core while the graph is rewritten on another.
+            verifying = pool.submit(Verifier, model, self.samples) if verify else None
             before = judge_model(self.name, model.graph, model.node_count, judge)
-            verifier = Verifier(model, self.samples) if verify else None
-            proof = prove(self._arrange, verifier, judge, out.path, progress)
+            proof = prove(self._arrange, verifying, judge, out.path, progress)
             graph, stages = proof.arrangement.graph, proof.arrangement.stages
             quantized: Quantized | None = None
             if self.quantizing and not proof.failure:
@@ -59,8 +61,9 @@ class Job:
                 twins = quantized.files if quantized else None
                 write_plan(out.path, graph, stages, judge, twins, model.pinned_values)
                 samples = self.quantizing.samples if self.quantizing else None
-                reference = verifier.feeds[0] if verifier else None
-                write_handoff(out.path, stages, proof.files, judge, quantized, samples, reference)
+                verifier = verifying.result() if verifying else None
+                example = (verifier.feeds[0], verifier.computed) if verifier else (None, {})
+                write_handoff(out.path, stages, proof.files, judge, quantized, samples, *example)
                 write_report(result, out.path / "report.html")
                 out.commit()
         return result

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,7 +36,7 @@ class Proof:
 
 def prove(
     arrange_without: Callable[[Collection[str]], Arrangement],
-    verifier: Verifier | None,
+    verifying: Future[Verifier] | None,
     judge: Judge,
     folder: Path,
     progress: Progress,
@@ -44,6 +45,7 @@ def prove(
     while True:
         progress("Rewriting", 0, 0)
         found = arrange_without(blamed)
+        verifier = verifying.result() if verifying else None  # It may refuse the model.
         if not found.is_placed:
             return Proof(
                 found, failure="Nothing could be placed on the accelerator.", blamed=blamed

@@ -40,14 +40,18 @@ def write_handoff(
     quantized: Quantized | None,
     calibration: Sequence[Feeds] | None,
     reference: Feeds | None,
+    computed: Feeds,
 ) -> None:
-    """`reference` is the input to compare on, unless there are samples, of which the last is."""
+    """`reference` is the input to compare on, unless there are samples, of which the last is.
+
+    `computed` is what the float stages are known to make of `reference`.
+    """
     if calibration:
-        reference = calibration[-1]
+        reference, computed = calibration[-1], {}
     package = Package(
         folder / "vendor", stages, files, judge, quantized, calibration or (), reference
     )
-    has_references = _write_references(package)
+    has_references = _write_references(package, computed)
     instructions = _NO_VENDOR
     if judge.target.handoff:
         vendor = importlib.import_module(f"opfit.handoff.{judge.target.handoff}")
@@ -59,12 +63,12 @@ def write_handoff(
     package.write_lines("README.md", readme + ["", _COMPARING] * has_references)
 
 
-def _write_references(package: Package) -> bool:
+def _write_references(package: Package, computed: Feeds) -> bool:
     if (feeds := package.reference) is None:
         return False
     whole = package.stages[0].whole
     names = [name for stage in package.stages for name in stage.graph.outputs]
-    runs = {"outputs": package.files}
+    runs = {} if computed else {"outputs": package.files}
     if package.quantized:
         twins = package.quantized.files
         runs["outputs.q"] = [twins.get(index, file) for index, file in enumerate(package.files)]
@@ -72,7 +76,8 @@ def _write_references(package: Package) -> bool:
         found = {key: Runner(whole).run(files, [feeds], names)[0] for key, files in runs.items()}
     except RunError:  # An operator that onnxruntime lacks: verification has said so.
         return False
-    for key, tensors in {"inputs": {name: feeds[name] for name in whole.inputs}, **found}.items():
+    known = {"inputs": {name: feeds[name] for name in whole.inputs}, "outputs": computed}
+    for key, tensors in (known | found).items():
         arrays = {name: x for name, x in tensors.items() if isinstance(x, np.ndarray)}
         write_npz(package.path(f"reference/{key}.npz"), arrays)
     return True

@@ -46,15 +46,21 @@ class Runner:
         stages: Sequence[Runnable],
         feeds: Sequence[Mapping[str, Any]],
         wanted: Collection[str],
+        first: Tensors | None = None,
     ) -> list[Tensors]:
-        """The wanted tensors for each feed, from stages that are tied by name."""
+        """The wanted tensors for each feed, from stages that are tied by name.
+
+        `first` is given all that the stages make of the first feed.
+        """
         last_read = {name: index for index, stage in enumerate(stages) for name in _reads(stage)}
         known = [dict(feed) for feed in feeds]
         for index, stage in enumerate(stages):
             with self.session(stage) as session:
                 spent = [n for n in session.input_names if last_read.get(n) == index]
                 for tensors in known:
-                    tensors.update(session.run(tensors))
+                    tensors.update(made := session.run(tensors))
+                    if first is not None and tensors is known[0]:
+                        first.update(made)
                     for name in spent:
                         if name not in wanted:
                             del tensors[name]

@@ -44,6 +44,8 @@ class Verifier:
         self._pinned = model.pinned_values
         self._names = [*graph.outputs, *self._runner.stand_ins.compared]
         self._notes = list(model.notes)
+        self.computed: Tensors = {}
+        """What the stages that were compared last made of the first feed."""
         samples = () if samples is None else samples
         runnable, self._found = self._run_original(model, samples)
         if self._runner.is_random and self._found.refusals:  # Those runs drew numbers too.
@@ -100,7 +102,8 @@ class Verifier:
     ) -> tuple[list[OutputCheck], list[str]]:
         """A check for each output, and a note if tipped quantizers explain a mismatch."""
         against = self._standard_of(reference, self.floor) if reference else self._original
-        results = self._run(stages)
+        self.computed = {}
+        results = self._run(stages, self.computed)
         checks = [against.check(name, results) for name in self._names]
         wrong = [check.name for check in checks if check.outcome == "mismatch"]
         if not wrong or not has_pairs(reference or self._graph):
@@ -145,9 +148,9 @@ class Verifier:
         with self._runner.session(model) as session:
             return gather(session, graph, prober, samples, self._pinned)
 
-    def _run(self, stages: Sequence[Runnable]) -> list[Tensors]:
+    def _run(self, stages: Sequence[Runnable], first: Tensors | None = None) -> list[Tensors]:
         feeds = [feed | self._pinned for feed in self._found.feeds]
-        return self._runner.run(stages, feeds, dict.fromkeys(self._names))
+        return self._runner.run(stages, feeds, dict.fromkeys(self._names), first)
 
     def _standard_of(self, graph: Graph, floor: float) -> Standard:
         return self._standard(graph, graph, self._run([graph]), floor)
