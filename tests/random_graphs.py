@@ -73,13 +73,17 @@ class Grower:
 
     def pad(self, x, _):
         pads = [self.random.randrange(2) * (size > 1) for size in x.shape * 2]
-        return self.b.op("Pad", x, pads=pads, mode=self.random.choice(["constant", "edge", "reflect"]))
+        return self.b.op(
+            "Pad", x, pads=pads, mode=self.random.choice(["constant", "edge", "reflect"])
+        )
 
     def expand(self, x, _):
         return self.b.op("Expand", x, shape=[2 if size == 1 else size for size in x.shape])
 
     def along_axis(self, x, _):
-        return self.b.op(self.random.choice(["Softmax", "LogSoftmax", "CumSum"]), x, axis=self.axis(x))
+        return self.b.op(
+            self.random.choice(["Softmax", "LogSoftmax", "CumSum"]), x, axis=self.axis(x)
+        )
 
     def reduce(self, x, _):
         axes = self.random.sample(range(x.rank), self.random.randint(1, x.rank))
@@ -89,7 +93,9 @@ class Grower:
 
     def norm(self, x, _):
         size = x.shape[-1]
-        return self.b.op("LayerNormalization", x, self.weights(size), self.weights(size), epsilon=0.1)
+        return self.b.op(
+            "LayerNormalization", x, self.weights(size), self.weights(size), epsilon=0.1
+        )
 
     def linear(self, x, _):
         return self.b.op("MatMul", x, self.weights(x.shape[-1], self.random.choice([2, 6, 8])))
@@ -134,7 +140,9 @@ class Grower:
 
 
 _STEPS = [
-    step for name, step in vars(Grower).items() if name[0] != "_" and name not in ("weights", "axis")
+    step
+    for name, step in vars(Grower).items()
+    if name[0] != "_" and name not in ("weights", "axis")
 ]
 
 
