@@ -160,6 +160,15 @@ def test_scores_survive_beside_boxes(fit):
     assert output.cosine > 0.999 and output.sqnr == output.parts["slices 4 to 6 of axis 1"] < 6
 
 
+def test_a_score_can_be_high_though_no_sample_scored(fit):
+    model, feeds = named(
+        "x[1,1,8,8] #w[1,1,1,1] #b=[-4.0] | l = Conv(x, w, b) y = Sigmoid(l)", w=[[[[1]]]]
+    )
+    stage = fit(model, like(feeds), "snpe-htp", min_sqnr=0).stage()
+    _, scale, zero = stored(stage, first(stage, "Sigmoid"), 0)
+    assert (255 - int(zero)) * scale == pytest.approx(5, abs=0.1)
+
+
 @pytest.mark.parametrize("target", ["sima", "synap", "snpe-htp"])
 def test_a_bias_that_would_overflow_widens_the_weight_scale(fit, target):
     text = "x[1,2,4,4] #w[2,2,1,1] #b=[5.0,-4.5] | y = Conv(x, w, b)"

@@ -91,6 +91,22 @@ def test_narrow_floats_need_no_samples(target, precision, dtype, least, tmp_path
     assert fitted.report.notes == ("Accuracy was not measured: there were no samples.",)
 
 
+def test_the_range_of_a_fused_clip_stays_within_its_bounds(tmp_path):
+    model, feeds = named(
+        "x[1,4,4,4] #w[4,4,1,1] #low=0.0 #high=1.0 | a = Conv(x, w) c = Clip(a, low, high) "
+        "y = Conv(c, w)"
+    )
+    stage = Fitted(model, like(feeds), "snpe-htp", tmp_path / "out", precision="a16").stage()
+    assert constants(stage)["c/scale"] == pytest.approx(1 / 65535)
+
+
+def test_a_normalization_has_the_types_that_the_htp_takes(tmp_path):
+    model, feeds = named("x[1,4,16] #g[16] #b[16] | y = LayerNormalization(x, g, b)")
+    stage = Fitted(model, like(feeds), "snpe-htp", tmp_path / "out", precision="a16").stage()
+    types = [stored(stage, first(stage, "LayerNormalization"), at)[2].dtype for at in range(3)]
+    assert types == ["uint16", "int16", "int32"]
+
+
 def test_scales_that_the_model_carries_are_kept(tmp_path):
     codes = np.arange(-8, 8).reshape(4, 4, 1, 1)
     model, feeds = named(

@@ -123,6 +123,8 @@ class Calibration:
             return {value: Stored(data(value), None) for value in layer.constants}
         weights = data(form.weight)
         format_ = scheme.activations if form.is_gain else scheme.weights
+        if form.is_norm and scheme.norm_weights:
+            format_ = scheme.norm_weights
         x = self.encoding(form.x, scheme)
         assert x
         carried = carried_by_weight(form.weight, format_)

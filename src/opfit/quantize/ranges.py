@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from opfit.analysis.bounds import bounds
 from opfit.graph import params
 from opfit.graph.ir import FLOAT32, Array, Graph, Node, Value
 from opfit.graph.schemas import ELEMENTWISE, RESHAPES
@@ -25,6 +26,7 @@ _FRACTIONS = 2 ** -np.linspace(0, 8, 129)
 _STEPS = 255
 _HEADROOM = 2.0
 _MAX_CURVE_NODES = 24
+_SURE_LOGIT = 5.0
 
 
 class Doubt(NamedTuple):
@@ -43,6 +45,7 @@ class Ranges:
     def __init__(self, network: Network, method: RangeMethod, doubts: Mapping[str, Doubt]) -> None:
         self._network, self._method, self._doubts = network, method, doubts
         self._floors = {v: f for g in network.graphs.values() for v, f in gate_floors(g).items()}
+        self._score_logits = _score_logits(network)
         self._histograms: dict[Value, Histogram] = defaultdict(Histogram)
         self._least_row_peaks: dict[Node, float] = {}
         self._chosen: dict[tuple[Value, int], tuple[float, float]] = {}
@@ -71,7 +74,14 @@ class Ranges:
             low, high = self._measured(value, bits)
             # With 16 bits, rounding costs far less than one unforeseen value that is clipped.
             below, above = (s if bits == 8 else s**3 for s in self.doubt(value)[:2])
-            self._chosen[value, bits] = low * below, high * above
+            low, high = low * below, high * above
+            if value in self._score_logits and self._method == "mse":
+                high = max(high, _SURE_LOGIT)
+            nodes = self._network.sources[value][0].nodes
+            if len(nodes) > 1 and nodes[-1].op == "Clip":  # Fused, it is the range that clips.
+                limits = bounds(value)
+                low, high = max(low, limits.low), min(high, limits.high)
+            self._chosen[value, bits] = low, high
         return self._chosen[value, bits]
 
     def _measured(self, value: Value, bits: int) -> tuple[float, float]:
@@ -133,6 +143,19 @@ class Ranges:
             known.add(node.y)
             waiting.update(graph.consumers[node.y])
         return lambda points: points
+
+
+def _score_logits(network: Network) -> set[Value]:
+    """What a Sigmoid turns into scores. The samples may have held nothing that scores high."""
+    found: set[Value] = set()
+    for layer in reversed(network.layers):
+        is_gate = any(reader.op == "Mul" for reader in network.readers.get(layer.outputs[0], ()))
+        passes_on = (layer.keeps_scale or layer.op == "Concat") and found.intersection(
+            layer.outputs
+        )
+        if passes_on or (layer.op == "Sigmoid" and not is_gate):
+            found.update(layer.inputs)
+    return found
 
 
 def _least_error(
