@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from opfit.fitting.arrangement import Arrangement
 from opfit.graph.views import view_of
-from opfit.legalize.legalizer import MAX_GROWTH
+from opfit.legalize.lowering import MAX_GROWTH
 from opfit.results.fit import AppliedRewrite, Exactness, HostNodes
 from opfit.results.placement import Placement
 from opfit.rewrites.base import Rewrite

@@ -56,7 +56,7 @@ def arrange(
         return Arrangement(legal, stages, refusals, legalizer.applications, approximated)
 
     found = attempt(set(kept), lavish := False)
-    if not found.is_placed and legalizer.ran_out_of_work:
+    if not found.is_placed and legalizer.lowering.ran_out_of_work:
         found = attempt(set(kept), lavish := True)
     # What ends up on the host all the same should run there as the user wrote it.
     if found.is_placed and (in_vain := _lowered_in_vain(found, graph)):

@@ -6,28 +6,23 @@ import math
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from functools import partial
 
-from opfit.analysis.idioms import Idiom, mark_idioms
-from opfit.analysis.work import macs
-from opfit.graph.builder import Builder, rebuild
+from opfit.analysis.idioms import Idiom
+from opfit.graph.builder import Builder
 from opfit.graph.infer import frozen
-from opfit.graph.ir import FLOAT32, FLOATS, Graph, Node, Value
-from opfit.graph.views import view_of
+from opfit.graph.ir import FLOAT32, Graph, Node, Value
 from opfit.legalize import structure
 from opfit.legalize.editor import Editor
 from opfit.legalize.ledger import Application
-from opfit.legalize.pricing import own_op, price
+from opfit.legalize.lowering import Lowering
+from opfit.legalize.pricing import is_settled, price
 from opfit.legalize.search import Search
-from opfit.rewrites.base import Rewrite
+from opfit.rewrites.base import Phase, Rewrite
 from opfit.rewrites.masks import FINITE_MASKS, finite_masks
 from opfit.rewrites.narrowing import product_for_each_head
 from opfit.rewrites.products import product_as_sum
 from opfit.rewrites.raising import RAISE_IDIOMS, SPLIT_PROJECTIONS
 from opfit.rewrites.widening import NARROW_FLOATS, WIDEN_FLOATS, widen_floats
 from opfit.targets.judge import Judge
-
-MAX_GROWTH = 0.25
-_MAX_OPTIONAL_GROWTH = 0.1  # The rest is kept for rewrites without which a node cannot be placed.
-_MAX_MACS_REGARDLESS = 2**28
 
 
 class Legalizer:
@@ -37,19 +32,18 @@ class Legalizer:
         self, judge: Judge, rewrites: Sequence[Rewrite], pinned: Collection[str] = ()
     ) -> None:
         self.applications: list[Application] = []
-        self.ran_out_of_work = False
-        """Whether some chain was dropped for adding too many multiply-adds."""
         self._judge = judge
         self._pinned = frozenset(pinned)
         self._rewrites = [r for r in rewrites if r.exactness != "approximate"]
         self._approximations = [r for r in rewrites if r.exactness == "approximate"]
-        self._layouts = [*self._of_phase("tidy"), *self._of_phase("layout")]
-        self._lowerings = [*self._layouts, *self._of_phase("lower"), *self._of_phase("fallback")]
         self._probed: dict[Hashable, bool] = {}
+        clean_up = partial(self._edit, rewrites=self._of_phase("tidy", "fuse"), keep_legal=True)
+        searched = self._of_phase("tidy", "layout", "lower", "fallback")
+        self.lowering = Lowering(judge, searched, clean_up, self.applications)
 
     def open(self, graph: Graph) -> Graph:
         """The graph without no-ops and duplicates, and with refused composites spelled out."""
-        return self._edit(graph, [*self._of_phase("tidy"), *self._of_phase("open")])
+        return self._edit(graph, self._of_phase("tidy", "open"))
 
     def normalize(self, graph: Graph) -> Graph:
         """One form for each computation of an opened graph, whatever the exporter."""
@@ -61,7 +55,7 @@ class Legalizer:
             graph = structure.raise_idioms(graph, partial(self._worth_raising, is_touchy))
         if FINITE_MASKS in self._rewrites:
             graph = finite_masks(graph, lambda node: not (self._kept(node) or self.accepts(node)))
-        return self._edit(graph, [*self._of_phase("tidy"), *self._of_phase("fuse")])
+        return self._edit(graph, self._of_phase("tidy", "fuse"))
 
     def approximate(self, graph: Graph) -> Graph:
         """The graph with approximate rewrites applied where the target needs them, or itself."""
@@ -72,34 +66,17 @@ class Legalizer:
     def legalize(
         self, graph: Graph, unchanged: Collection[str] = (), lavish: bool = False
     ) -> Graph:
-        """Lower each node that is not taken well, but for those from the names in `unchanged`.
-
-        The work may grow by a quarter, or with `lavish` by whatever a small model needs.
-        """
+        """Split the regions that need it, then lower node by node, as `Lowering.run` says."""
         kept = {n for n in graph.nodes if self._kept(n) or n.name in unchanged}
         if product_for_each_head in self._rewrites:
             graph = structure.split_heads(graph, self._needs_matrices, kept)
         if SPLIT_PROJECTIONS in self._rewrites:
             graph = structure.split_projections(graph, self.accepts, kept)
-        mark_idioms(graph)
-        unchanged = self._pinned.union(unchanged)
-        lowered = self._search(graph, self._lowerings, unchanged, lavish)
-        is_changed = lowered.nodes != graph.nodes
-        if is_changed and math.inf > (cost := self._cost(graph)) and cost <= self._cost(lowered):
-            lowered = graph
-        lowered = self._edit(lowered, self._of_phase("fuse"), keep_legal=True)
-        # Layouts are chosen greedily. Where each move is a risk, another look is worth its time.
-        while self._doubtful_views(lowered):
-            again = self._search(lowered, self._layouts, unchanged, lavish=False)
-            if self._doubtful_views(again) >= self._doubtful_views(lowered):
-                break
-            lowered = self._edit(again, self._of_phase("fuse"), keep_legal=True)
-        return lowered
+        return self.lowering.run(graph, self._pinned.union(unchanged), lavish)
 
     def accepts(self, node: Node) -> bool:
         """Whether the target takes a node with no reservation."""
-        found = price(node, self._judge, own_op(node))
-        return found is not None and found.settled
+        return is_settled(node, self._judge)
 
     def can_lower(self, node: Node, without: Collection[Rewrite] = ()) -> bool:
         """Whether the search can place a node like this one, given inputs in any layout."""
@@ -109,57 +86,13 @@ class Legalizer:
         key = node.op, frozen(node.attrs), len(without), *types
         if key not in self._probed:
             probe = node.with_inputs([x and (x if x.constant else x.twin()) for x in node.inputs])
-            rewrites = [rewrite for rewrite in self._lowerings if rewrite not in without]
+            rewrites = [rewrite for rewrite in self.lowering.rewrites if rewrite not in without]
             search = Search(self._judge, rewrites, probe.activations, any_chain=True)
             self._probed[key] = search.lower(probe, math.inf, 0) is not None
         return self._probed[key]
 
-    def _cost(self, graph: Graph) -> float:
-        """Infinite if the target refuses any node."""
-        total = 0.0
-        for node in graph.nodes:
-            found = price(node, self._judge, own_op(node))
-            if found is None:
-                return math.inf
-            total += found.cost
-        return total
-
-    def _doubtful_views(self, graph: Graph) -> int:
-        prices = (price(node, self._judge, node.op) for node in graph.nodes if view_of(node))
-        return sum(found is not None and not found.settled for found in prices)
-
-    def _search(
-        self, graph: Graph, rewrites: Sequence[Rewrite], unchanged: Collection[str], lavish: bool
-    ) -> Graph:
-        search = Search(self._judge, rewrites, graph.inputs.values())
-        total = sum(map(macs, graph.nodes))
-        spare = _MAX_MACS_REGARDLESS if lavish or not total else MAX_GROWTH * total
-        reserve = (MAX_GROWTH - _MAX_OPTIONAL_GROWTH) * total if total else spare
-        preamble = _preamble(graph) if total else set()
-
-        def lower(old: Node, node: Node) -> Sequence[Value]:
-            nonlocal spare
-            if node.y.constant:  # Quantized weights, kept as such only if the target reads them.
-                plain = Value(node.y.dtype, node.y.dims, node.y.name, node.y.constant)
-                return [node.y if price(node, self._judge, node.op) else plain]
-            is_kept = any(name in unchanged for name in node.origin.nodes)
-            if is_kept or not node.static or (old in preamble and not self.accepts(node)):
-                return search.mover.leave(node)
-            spent = search.ledger.plan
-            macs_before, nodes_before = spent.macs, spent.device_nodes
-            outputs = search.lower(node, spare, max(spare - reserve, 0))
-            if spent.device_nodes > nodes_before:
-                spare -= spent.macs - macs_before - macs(node)
-            return outputs or search.mover.leave(node)
-
-        lowered = rebuild(graph, lower)
-        outputs = {name: search.mover.real(value) for name, value in lowered.outputs.items()}
-        self.applications += search.ledger.plan.applications
-        self.ran_out_of_work |= search.ledger.ran_out_of_macs
-        return lowered.with_outputs(outputs)
-
-    def _of_phase(self, phase: str) -> list[Rewrite]:
-        return [rewrite for rewrite in self._rewrites if rewrite.phase == phase]
+    def _of_phase(self, *phases: Phase) -> list[Rewrite]:
+        return [r for phase in phases for r in self._rewrites if r.phase == phase]
 
     def _edit(self, graph: Graph, rewrites: Iterable[Rewrite], keep_legal: bool = False) -> Graph:
         def accepts(node: Node) -> bool:
@@ -196,17 +129,3 @@ class Legalizer:
         if not node.static or node.y.rank < 3 or node.operands[1].rank < 3 or self.accepts(node):
             return False
         return not self.can_lower(node, without=(product_for_each_head, product_as_sum))
-
-
-def _preamble(graph: Graph) -> set[Node]:
-    """The light nodes that prepare integer inputs: masks, positions and embedding look-ups.
-
-    What the target refuses of these is best done by the host, first, and exactly.
-    """
-    values = {value for value in graph.inputs.values() if value.dtype not in FLOATS}
-    nodes = set()
-    for node in graph.nodes:
-        if values.issuperset(node.activations) and not macs(node):
-            nodes.add(node)
-            values.update(node.outputs)
-    return nodes

@@ -80,7 +80,11 @@ class Mover:
 
     def take(self, node: Node, view: View) -> Value:
         """The output of one of the user's Reshapes or Transposes: kept if it is taken."""
-        if self.is_pending_view(trace(node.y)[0]):  # Two views that do not compose.
+        source = trace(node.y)[0]
+        if source is node.y:  # An earlier pass left it, and closed it to tracing.
+            node = node.with_inputs(node.inputs)
+            source = trace(node.y)[0]
+        if self.is_pending_view(source):  # Two views that do not compose.
             node = node.with_inputs([self.real(node.x)])
         price = None if node.x.made_by(VIEW) or node.x in self._casts else self._price(node)
         if price is None:

@@ -73,6 +73,12 @@ def price(node: Node, judge: Judge, users_op: str | None = None) -> Price | None
     return Price(cost, work, not (is_doubtful or on_slow_engine))
 
 
+def is_settled(node: Node, judge: Judge) -> bool:
+    """Whether the target takes a node with no reservation."""
+    found = price(node, judge, own_op(node))
+    return found is not None and found.settled
+
+
 def least_cost(node: Node) -> float:
     """What the node would cost on a target that took it perfectly."""
     return _PER_NODE + macs(node) * _PER_MAC + _traffic(node)
