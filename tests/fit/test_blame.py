@@ -55,3 +55,16 @@ def test_two_wrong_rewrites_are_both_found(fitted):
     own = [softsign_without_abs, drop_the_addend]
     out = fitted(text, "sima", deny=["Softsign"], rewrites=own)
     assert set(out.result.blamed) == {"softsign-without-abs", "drop-the-addend"}
+
+
+def test_where_every_chain_is_wrong_only_exact_rewrites_are_kept(fitted):
+    def wrong(index):
+        def build(b, node):
+            return b.op("Relu", node.x)
+
+        build.__name__ = f"wrong_{index}"
+        return rewrite("Erf")(build)
+
+    text = "x[1,4,8,8] #w[4,4,3,3] | c = Conv(x, w) y = Erf(c)"
+    out = fitted(text, "rml-directml", rewrites=[wrong(index) for index in range(3)])
+    assert (out.result.blamed, out.devices) == (("wrong-0",), "ah")

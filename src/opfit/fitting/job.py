@@ -50,7 +50,8 @@ class Job:
             # onnxruntime runs the original on one core while the graph is rewritten on another.
             verifying = pool.submit(Verifier, model, self.samples) if verify else None
             before = judge_model(self.name, model.graph, model.node_count, judge)
-            proof = prove(self._arrange, verifying, judge, out.path, progress)
+            inexact = [r.name for r in self.rewrites if r.exactness in ("rounding", "conditional")]
+            proof = prove(self._arrange, verifying, judge, out.path, progress, inexact)
             graph, stages = proof.arrangement.graph, proof.arrangement.stages
             quantized: Quantized | None = None
             if self.quantizing and not proof.failure:
@@ -116,4 +117,9 @@ class Job:
                 f"the floor of {accuracy.min_sqnr:g} dB.",
                 f"Run again with{layer} more --calibration samples, or a lower --min-sqnr.",
             )
-        return None, f"Follow {self.directory / 'vendor' / 'README.md'}."
+        follow = f"Follow {self.directory / 'vendor' / 'README.md'}."
+        may_approximate = any(rewrite.exactness == "approximate" for rewrite in self.rewrites)
+        refused = {node.op for node in proof.arrangement.refusals}
+        if "DynamicQuantizeLinear" in refused and not may_approximate:
+            return None, f"Add --approximate to drop the model's dynamic quantization. Or: {follow}"
+        return None, follow

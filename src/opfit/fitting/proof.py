@@ -40,11 +40,14 @@ def prove(
     judge: Judge,
     folder: Path,
     progress: Progress,
+    inexact: Collection[str],
 ) -> Proof:
+    """Where no single rewrite is to blame, the last resort is to do without all of `inexact`."""
     blamed: tuple[str, ...] = ()
+    dropped: Collection[str] = ()
     while True:
         progress("Rewriting", 0, 0)
-        found = arrange_without(blamed)
+        found = arrange_without([*blamed, *dropped])
         verifier = verifying.result() if verifying else None  # It may refuse the model.
         if not found.is_placed:
             return Proof(
@@ -61,10 +64,13 @@ def prove(
             failure = _refused_as_written(found, files, judge)
             return Proof(found, files, failure, exact, approximation, blamed)
         progress("Finding the rewrite to blame", 0, 0)
-        culprit = len(blamed) < _MAX_BLAMED and _culprit(found, arrange_without, verifier, blamed)
-        if not culprit:
+        may_search = len(blamed) < _MAX_BLAMED and not dropped
+        if may_search and (culprit := _culprit(found, arrange_without, verifier, blamed)):
+            blamed = (*blamed, culprit)
+        elif not dropped and (suspects := [n for n in applied_names(found) if n in inexact]):
+            blamed, dropped = (*blamed, *suspects), inexact
+        else:
             return Proof(found, files, exact.failure, exact, None, blamed)
-        blamed = (*blamed, culprit)
 
 
 def _compare(

@@ -50,7 +50,7 @@ class FitResult(Struct, frozen=True):
     rewrites: tuple[AppliedRewrite, ...]
     host_nodes: tuple[HostNodes, ...]
     blamed: tuple[str, ...]
-    """Rewrites that verification caught changing the outputs. The result was made without them."""
+    """Rewrites that changed the outputs, alone or together. The result was made without them."""
     verification: Verification | None
     """Of the exact rewrites. None under `verify=False`."""
     approximation: Verification | None

@@ -167,11 +167,13 @@ def constant_operand(node: Node) -> tuple[Value, Value]:
     return (second, first) if first.constant else (first, second)
 
 
-def region_rewrite(name: str, summary: str, condition: str | None = None) -> Rewrite:
+def region_rewrite(
+    name: str, summary: str, exactness: Exactness = "rounding", condition: str | None = None
+) -> Rewrite:
     """The entry, for listing and skipping, of an edit that is a pass of its own, with no root."""
 
     def build(b: Rewriter, node: Node) -> Replacement:
         raise Declined("it applies to regions, not to one node")
 
-    exactness: Exactness = "conditional" if condition else "rounding"
+    exactness = "conditional" if condition else exactness
     return Rewrite(name, summary, frozenset(), build, exactness, condition, "tidy", (), None)

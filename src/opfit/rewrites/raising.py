@@ -15,7 +15,9 @@ SPLIT_PROJECTIONS = region_rewrite(
     "split-projections", "A layer whose output is only cut up becomes one layer for each part."
 )
 LAY_OUT_VIEWS = region_rewrite(
-    "lay-out-views", "Reshapes and Transposes are merged, cancelled, or split into lower ranks."
+    "lay-out-views",
+    "Reshapes and Transposes are merged, cancelled, or split into lower ranks.",
+    "exact",
 )
 
 

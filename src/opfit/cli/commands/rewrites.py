@@ -12,6 +12,7 @@ from opfit.cli.status import Status
 from opfit.errors import OpfitError, suggest
 from opfit.graph.schemas import schema
 from opfit.quantize.conditioning import CONDITIONING
+from opfit.quantize.quantizer import CORRECTIONS
 from opfit.report.document import Block, Command, Facts, Items, Paragraph, Span, Text, names
 from opfit.report.units import some
 from opfit.rewrites import catalogue
@@ -38,7 +39,7 @@ def execute(options: Namespace, console: Console) -> Status:
         _Entry(r.name, r.summary, r.exactness, r.condition, tuple(sorted(r.ops)), r.examples)
         for r in catalogue()
     ]
-    entries += [_Entry(name, *about) for name, about in CONDITIONING.items()]
+    entries += [_Entry(name, *about) for name, about in {**CONDITIONING, **CORRECTIONS}.items()]
     if options.name:
         entries = _matching(entries, options.name)
     in_full = options.verbose or len(entries) == 1
