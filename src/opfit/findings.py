@@ -117,7 +117,7 @@ class Survey:
             return {}
         from opfit.legalize.cures import cures  # Late: it brings in every rewrite.
 
-        return cures(self.graph, self.judge, nodes)
+        return cures(self.judge, nodes)
 
 
 def _written_op(node: Node) -> str:

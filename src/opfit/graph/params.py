@@ -30,6 +30,12 @@ def reduced_axes(node: Node) -> tuple[int, ...]:
     return () if node["noop_with_empty_axes"] else tuple(range(node.x.rank))
 
 
+def kept_shape(node: Node) -> list[int]:
+    """The shape of a reduction's result, had it kept its axes."""
+    axes = reduced_axes(node)
+    return [1 if index in axes else size for index, size in enumerate(node.x.shape)]
+
+
 def permutation(node: Node) -> tuple[int, ...]:
     return tuple(node["perm"] or reversed(range(node.x.rank)))
 
@@ -59,6 +65,13 @@ def pad_widths(node: Node) -> list[tuple[int, int]]:
     for index, given in enumerate(node["axes"] or range(node.x.rank)):
         widths[given] = (pads[index], pads[index + len(pads) // 2])
     return widths
+
+
+def axis_pads(rank: int, index: int, before: int, after: int) -> list[int]:
+    """The `pads` of a Pad that touches one axis."""
+    pads = [0] * (2 * rank)
+    pads[index], pads[index + rank] = before, after
+    return pads
 
 
 def resize_scales(node: Node) -> tuple[float, ...]:

@@ -15,7 +15,7 @@ from opfit.rewrites.raising import LAY_OUT_VIEWS
 from opfit.targets.judge import Judge
 
 
-def cures(graph: Graph, judge: Judge, nodes: Iterable[Node]) -> dict[Node, tuple[str, ...]]:
+def cures(judge: Judge, nodes: Iterable[Node]) -> dict[Node, tuple[str, ...]]:
     """For each node, the rewrites that get it onto the device. Empty where none do."""
     legalizer = Legalizer(judge, catalogue())
     return {node: _cure(legalizer, judge, node) for node in nodes}

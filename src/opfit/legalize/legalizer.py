@@ -59,6 +59,8 @@ class Legalizer:
 
     def approximate(self, graph: Graph) -> Graph:
         """The graph with approximate rewrites applied where the target needs them, or itself."""
+        if not self._approximations:
+            return graph
         before = len(self.applications)
         edited = self._edit(graph, self._approximations)
         return edited if len(self.applications) > before else graph

@@ -255,9 +255,7 @@ def lay_out_reduction(b: Rewriter, node: Node, choice: tuple[Frame, tuple[int, .
     """Reduce a tensor in the layout that it has, or with its axes where the target wants them."""
     frame, reduced = choice
     (y,) = b.like(node, enter(b, node.x, frame), axes=reduced, keepdims=1)
-    axes = params.reduced_axes(node)
-    kept = [1 if axis in axes else size for axis, size in enumerate(node.x.shape)]
-    return b.reshape(leave(b, y, frame, kept), node.y.shape)
+    return b.reshape(leave(b, y, frame, params.kept_shape(node)), node.y.shape)
 
 
 def _trailing_frames(node: Node) -> list[Frame]:

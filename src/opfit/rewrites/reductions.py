@@ -20,11 +20,6 @@ def _count(node: Node) -> int:
     return node.x.size // node.y.size
 
 
-def _kept_shape(node: Node) -> list[int]:
-    axes = params.reduced_axes(node)
-    return [1 if axis in axes else size for axis, size in enumerate(node.x.shape)]
-
-
 def _reduce(b: Rewriter, op: str, x: Value, like: Node) -> Value:
     """Another reduction over the same axes, with the same shape of result."""
     axes = params.reduced_axes(like)
@@ -67,7 +62,7 @@ def reduce_by_sum(b: Rewriter, node: Node) -> Value:
             return b.op("Log", _reduce(b, "ReduceSum", x, node))
         case "ReduceLogSumExp":
             peak = _reduce(b, "ReduceMax", x, node)
-            shifted = b.op("Exp", b.sub(x, b.reshape(peak, _kept_shape(node))))
+            shifted = b.op("Exp", b.sub(x, b.reshape(peak, params.kept_shape(node))))
             return b.add(b.op("Log", _reduce(b, "ReduceSum", shifted, node)), peak)
     squares = _reduce(b, "ReduceSum", b.mul(x, x), node)
     return b.op("Sqrt", squares) if node.op == "ReduceL2" else squares
@@ -102,7 +97,7 @@ def reduce_as_product(b: Rewriter, node: Node) -> Value:
     frame = (*kept, sum(reduced, ()))
     weights = np.full((_count(node), 1), 1 / _count(node) if node.op == "ReduceMean" else 1)
     y = b.op("MatMul", enter(b, node.x, frame), b.constant(weights, node.x.dtype))
-    return b.reshape(leave(b, y, frame, _kept_shape(node)), node.y.shape)
+    return b.reshape(leave(b, y, frame, params.kept_shape(node)), node.y.shape)
 
 
 def _kept_and_reduced(node: Node) -> tuple[Frame, Frame]:
@@ -126,7 +121,7 @@ def reduce_as_pool(b: Rewriter, node: Node) -> Value:
     frame = ((), sum(kept, ()), sum(reduced[:-1], ()), sum(reduced[-1:], ()))
     pool = "GlobalAveragePool" if node.op == "ReduceMean" else "GlobalMaxPool"
     y = b.op(pool, enter(b, node.x, frame))
-    return b.reshape(leave(b, y, frame, _kept_shape(node)), node.y.shape)
+    return b.reshape(leave(b, y, frame, params.kept_shape(node)), node.y.shape)
 
 
 @rewrite(
@@ -235,6 +230,4 @@ def cumulative_sum_by_doubling(b: Rewriter, node: Node) -> Value:
 
 def shifted(b: Rewriter, x: Value, axis: int, by: int) -> Value:
     """`x` moved toward the end of an axis, with zeros coming in."""
-    pads = [0] * (2 * x.rank)
-    pads[axis], pads[axis + x.rank] = by, -by
-    return b.op("Pad", x, pads=pads)
+    return b.op("Pad", x, pads=params.axis_pads(x.rank, axis, by, -by))

@@ -76,8 +76,7 @@ def stride_by_reshape(b: Rewriter, node: Node) -> Value:
     require(part.step > 1, "it has no positive step")
     x, size, needed = node.x, node.x.shape[axis], len(part) * part.step
     start = max(0, min(part.start, size - needed))
-    pads = [0] * (2 * x.rank)
-    pads[axis], pads[axis + x.rank] = -start, start + needed - size
+    pads = params.axis_pads(x.rank, axis, -start, start + needed - size)
     shape = (*x.shape[:axis], len(part), part.step, *x.shape[axis + 1 :])
     rows = b.reshape(b.op("Pad", x, pads=pads), shape)
     column = part.start - start
@@ -116,8 +115,7 @@ def pad_axis_by_axis(b: Rewriter, node: Node) -> Value:
         require(min(before, 0) + min(after, 0) + y.shape[axis] > 0, "it crops everything")
         y = b.slice(y, axis, max(-before, 0), y.shape[axis] + min(after, 0))
     for axis, (before, after) in enumerate(widths):
-        pads = [0] * (2 * y.rank)
-        pads[axis], pads[axis + y.rank] = max(before, 0), max(after, 0)
+        pads = params.axis_pads(y.rank, axis, max(before, 0), max(after, 0))
         (y,) = b.like(node, y, pads=pads, axes=None)
     return y
 
