@@ -22,11 +22,11 @@ from pathlib import Path
 
 from mutations import mutated
 
-from opfit.check import check
+from opfit.api.check import check
+from opfit.api.fit import fit
 from opfit.errors import OpfitError
-from opfit.fit import fit
-from opfit.graph.load import declared_inputs
-from opfit.graph.source import open_model
+from opfit.formats.onnx.load import declared_inputs
+from opfit.formats.onnx.source import open_model
 from opfit.targets.catalog import builtin_names, load_target
 
 FINE = ("refused", "fitted", "not fitted")
@@ -49,8 +49,8 @@ def _child(report: Connection, gigabytes: float, *arguments) -> None:
     try:
         report.send(attempt(*arguments))
     except Exception as error:
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if "opfit" in f.filename]
-        where = " < ".join(f"{Path(f.filename).name}:{f.lineno}" for f in frames[:-4:-1])
+        layouts = [f for f in traceback.extract_tb(error.__traceback__) if "opfit" in f.filename]
+        where = " < ".join(f"{Path(f.filename).name}:{f.lineno}" for f in layouts[:-4:-1])
         report.send(f"{type(error).__name__} at {where}")
 
 

@@ -28,8 +28,8 @@ from operator_tests import Trial, trials
 
 import opfit
 from opfit.errors import OpfitError
-from opfit.graph.ir import Array
-from opfit.graph.runtime import RunError
+from opfit.ir.graph import Array
+from opfit.session import RunError
 
 SM8650 = 57
 _FATAL_ONLY = 4

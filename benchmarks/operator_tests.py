@@ -22,7 +22,7 @@ from cases import MAIN_TARGETS
 from onnx.backend.test.case.node import collect_testcases
 
 import opfit
-from opfit.graph.runtime import RunError, Session
+from opfit.session import RunError, Session
 
 FAULTS = ("wrong", "traceback", "refused", "blamed")
 

@@ -24,12 +24,12 @@ import numpy as np
 from cases import Case, cases
 
 import opfit
-from opfit.graph.load import load
-from opfit.graph.pins import Pins
-from opfit.graph.runtime import Session
-from opfit.graph.save import save
+from opfit.evaluate.metrics import sqnr
+from opfit.formats.onnx.load import load
+from opfit.formats.onnx.pins import Pins
+from opfit.formats.onnx.save import save
 from opfit.samples.writing import write_npz
-from opfit.verify.compare import sqnr
+from opfit.session import Session
 
 MODELS = ["resnet18", "mobilenetv3-small", "minilm"]
 TARGETS = {

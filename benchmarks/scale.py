@@ -21,7 +21,7 @@ import numpy as np
 import onnx
 from onnx.helper import make_node
 
-from opfit.graph.wire import external_reference
+from opfit.formats.onnx.wire import external_reference
 
 IMAGE = (1, 8, 4, 4)
 LAYER_WIDTH = 4096

@@ -13,12 +13,12 @@ import numpy as np
 from cases import Case, cases
 
 from opfit.analysis.work import macs
-from opfit.graph.builder import Builder, rebuild
-from opfit.graph.ir import FLOAT32, Graph, Node
-from opfit.graph.load import load
-from opfit.graph.pins import Pins
-from opfit.verify.compare import sqnr
-from opfit.verify.execution import Runner
+from opfit.evaluate.metrics import sqnr
+from opfit.formats.onnx.load import load
+from opfit.formats.onnx.pins import Pins
+from opfit.ir.builder import Builder, rebuild
+from opfit.ir.graph import FLOAT32, Graph, Node
+from opfit.runtime.runner import Runner
 from opfit.verify.verifier import Verifier
 
 B = Builder()

@@ -54,12 +54,12 @@ def vision(kind, size=64, **settings):
 def timm_model(name, size=96, **settings):
     # timm imports torchvision, which these models never call.
     parts = ("", ".ops", ".ops.misc", ".datasets", ".transforms", ".transforms.functional")
-    stand_ins = {f"torchvision{part}": MagicMock() for part in parts}
-    stand_ins["torchvision.ops.misc"].FrozenBatchNorm2d = type("FrozenBatchNorm2d", (), {})
-    sys.modules.update(stand_ins)
+    custom_ops = {f"torchvision{part}": MagicMock() for part in parts}
+    custom_ops["torchvision.ops.misc"].FrozenBatchNorm2d = type("FrozenBatchNorm2d", (), {})
+    sys.modules.update(custom_ops)
     import timm
 
-    for stand_in in stand_ins:
+    for stand_in in custom_ops:
         del sys.modules[stand_in]
     return timm.create_model(name, num_classes=10, **settings), (torch.randn(1, 3, size, size),)
 

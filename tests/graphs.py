@@ -6,11 +6,10 @@ import re
 import numpy as np
 import onnx
 
-from opfit.graph.encode import lowest_opset
-from opfit.graph.load import load
-from opfit.graph.runtime import Session
-from opfit.graph.save import to_proto
-from opfit.graph.spelling import FLATTENS
+from opfit.formats.onnx.load import load
+from opfit.ir.opsets import FLATTENS
+from opfit.ir.serialize import lowest_opset, to_proto
+from opfit.session import Session
 
 _DECLARATION = re.compile(r"(?:([a-z]+\d*) )?([#+]*)(\w+)(?:\[([\d,]*)\]|=(\S+))")
 

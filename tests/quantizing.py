@@ -7,7 +7,7 @@ import onnx
 from graphs import decibels, example
 
 import opfit
-from opfit.graph.runtime import Session
+from opfit.session import Session
 
 CNN = (
     "x[1,4,8,8] #w[8,4,3,3] #b[8] #v[8,8,1,1] #c[8] #m[5,8] #d[5] | "

@@ -4,10 +4,9 @@ import math
 
 import numpy as np
 
-from opfit.graph.builder import Builder
-from opfit.graph.encode import lowest_opset
-from opfit.graph.ir import FLOAT32, Graph, Origin, Value
-from opfit.graph.save import to_proto
+from opfit.ir.builder import Builder
+from opfit.ir.graph import FLOAT32, Graph, Origin, Value
+from opfit.ir.serialize import lowest_opset, to_proto
 
 _UNARY = "Abs Atan Elu Erf Gelu HardSigmoid HardSwish LeakyRelu Mish Neg Relu Selu Sigmoid Sin Tanh"
 _MAX_SIZE = 4000

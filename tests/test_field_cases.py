@@ -8,8 +8,8 @@ import pytest
 from graphs import example, worst_decibels
 
 import opfit
-from opfit.graph.runtime import Session
-from opfit.quantize.dump import compare_dump
+from opfit.quantize.board_dump import compare_dump
+from opfit.session import Session
 
 
 class Fitted:

@@ -14,7 +14,7 @@ from opfit.analysis.bounds import bounds
 from opfit.analysis.finite import is_finite
 from opfit.analysis.idioms import find_idioms
 from opfit.analysis.work import macs
-from opfit.graph.load import load
+from opfit.formats.onnx.load import load
 
 
 @pytest.mark.parametrize(

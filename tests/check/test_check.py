@@ -1,8 +1,5 @@
 """`check` through the Python API."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 from graphs import example
@@ -138,11 +135,5 @@ def test_a_misspelt_keyword_is_not_ignored():
         opfit.check(example(CHAIN)[0], shape={})
 
 
-def test_the_functions_outlast_imports_of_their_modules():
-    code = """if True:
-        import opfit.check, opfit.run, opfit.extract
-        from opfit.fit import fit
-        assert opfit.fit is fit
-        assert all(callable(getattr(opfit, name)) for name in opfit.__all__)
-    """
-    subprocess.run([sys.executable, "-c", code], check=True)
+def test_every_export_can_be_called():
+    assert all(callable(getattr(opfit, name)) for name in opfit.__all__)

@@ -6,7 +6,7 @@ import pytest
 from graphs import example
 
 import opfit
-from opfit.graph.runtime import Session
+from opfit.session import Session
 
 MODEL = """x[1,4,8,8] #w[4,4,3,3] #v[4,4,1,1] |
     a = Conv(x, v) b = ConvTranspose<dilations=[2,2]>(a, w) y = Relu(b)"""

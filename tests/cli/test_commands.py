@@ -12,7 +12,7 @@ from graphs import example
 from PIL import Image
 
 from opfit import __version__
-from opfit.graph.runtime import Session
+from opfit.session import Session
 from opfit.targets.catalog import builtin_names
 from opfit.targets.files import DATA
 

@@ -4,7 +4,7 @@ from argparse import ArgumentTypeError
 
 import pytest
 
-from opfit.cli import spellings
+from opfit.cli import values
 
 
 @pytest.mark.parametrize(
@@ -12,13 +12,13 @@ from opfit.cli import spellings
     ["1,3,8,8", "1x3x8x8", "1X3X8X8", "[1, 3, 8, 8]", "(1,3,8,8,)", "1 3 8 8", "1 x 3 x 8 x 8"],
 )
 def test_shapes(text):
-    assert spellings.shape(f"a=b:0={text}") == ("a=b:0", (1, 3, 8, 8))
+    assert values.shape(f"a=b:0={text}") == ("a=b:0", (1, 3, 8, 8))
 
 
 @pytest.mark.parametrize("text", ["x=1,,3", "x=-1,3", "x=1.5", "x=SIZE,3", "1,3", "=1"])
 def test_what_is_no_shape(text):
     with pytest.raises(ArgumentTypeError):
-        spellings.shape(text)
+        values.shape(text)
 
 
 @pytest.mark.parametrize(
@@ -26,13 +26,13 @@ def test_what_is_no_shape(text):
     [("16000", 16000), ("-.5", -0.5), ("True", True), ("1,2", [1, 2]), ("[[1], [2]]", [[1], [2]])],
 )
 def test_values(text, expected):
-    assert repr(spellings.value(f"v={text}")) == repr(("v", expected))
+    assert repr(values.value(f"v={text}")) == repr(("v", expected))
 
 
 def test_shares():
-    assert [spellings.share(text) for text in ("0.5", "50%", "50", "1")] == [0.5, 0.5, 0.5, 1]
+    assert [values.share(text) for text in ("0.5", "50%", "50", "1")] == [0.5, 0.5, 0.5, 1]
     with pytest.raises(ArgumentTypeError):
-        spellings.share("150%")
+        values.share("150%")
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ import opfit
 from opfit.analysis.idioms import mark_idioms
 from opfit.errors import OpfitError
 from opfit.examples import write_examples
-from opfit.graph.load import load
+from opfit.formats.onnx.load import load
 from opfit.targets.catalog import load_target, operators
-from opfit.targets.judge import Judge
+from opfit.targets.legality import LegalityChecker
 
 NO_COMPUTATION = {
     "sima": set(),
@@ -53,15 +53,15 @@ def test_every_row_runs_or_says_why_not(folders, target):
 
 @pytest.mark.parametrize("target", NO_COMPUTATION)
 def test_an_example_reaches_its_row_within_the_limits(folders, target):
-    judge = Judge(load_target(target))
+    checker = LegalityChecker(load_target(target))
     for info in operators(target):
         if (info.onnx or info.idioms) and info.name not in NOT_SEEN_AS_SUCH | {"YoloDecode"}:
             graph = load(folders / target / info.name / "model.onnx").graph
             mark_idioms(graph)
-            found = [a for a in map(judge.assess, graph.nodes) if a.vendor_op == info.name]
+            found = [a for a in map(checker.assess, graph.nodes) if a.vendor_op == info.name]
             assert found, info.name
             refused = any(a.verdict in ("wrong", "unsupported") for a in found)
-            assert refused == (info.precisions[judge.precision] == "unsupported"), info.name
+            assert refused == (info.precisions[checker.precision] == "unsupported"), info.name
 
 
 def darknet_reorg(x):

@@ -8,8 +8,8 @@ import pytest
 from graphs import example, worst_decibels
 
 import opfit
-from opfit.graph.runtime import Session
 from opfit.results.fit import FitResult
+from opfit.session import Session
 
 
 @dataclass

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from random_graphs import random_model
 
 import opfit
-from opfit.graph.runtime import Session
+from opfit.session import Session
 
 TARGETS = ("sima", "spacemit", "synap", "snpe-htp", "rml-directml", "rml-mps")
 

@@ -7,17 +7,17 @@ import onnx
 import pytest
 from models import model, normal
 
+from opfit.api.run import run
 from opfit.errors import OpfitError
 from opfit.folder.plan import read_plan, write_plan
 from opfit.folder.writer import write_stages
-from opfit.graph.builder import Builder
-from opfit.graph.ir import FLOAT32, Graph, Value
-from opfit.graph.load import load
-from opfit.graph.pins import Pins
+from opfit.formats.onnx.load import load
+from opfit.formats.onnx.pins import Pins
+from opfit.ir.builder import Builder
+from opfit.ir.graph import FLOAT32, Graph, Value
 from opfit.partition.stages import partition
-from opfit.run import run
 from opfit.targets.catalog import load_target
-from opfit.targets.judge import Judge
+from opfit.targets.legality import LegalityChecker
 
 W, X = normal(32, 32), normal(3, 1, 32)
 STORED_PLAN = Path(__file__).with_name("plan-format-1.json")
@@ -30,14 +30,14 @@ def expected(x):
 
 
 def write(path, text=TEXT, values=(("gain", 2),)):
-    loaded, judge = (
+    loaded, checker = (
         load(model(text, 18, w=W), Pins(values=dict(values))),
-        Judge(load_target("sima")),
+        LegalityChecker(load_target("sima")),
     )
     stages = partition(loaded.graph, [node for node in loaded.graph.nodes if node.op == "Mish"])
     path.mkdir()
-    write_stages(path, loaded.graph, stages, judge.target)
-    write_plan(path, loaded.graph, stages, judge, None, loaded.pinned_values)
+    write_stages(path, loaded.graph, stages, checker.target)
+    write_plan(path, loaded.graph, stages, checker, None, loaded.pinned_values)
     return path
 
 

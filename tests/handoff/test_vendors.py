@@ -10,7 +10,7 @@ from graphs import decibels
 from quantizing import CNN, Fitted, constants, first, like, named, producers
 
 import opfit
-from opfit.graph.runtime import Session
+from opfit.session import Session
 
 TWO_INPUTS = (
     "x[1,4,8,8] z[1,4,8,8] #w[4,4,1,1] #k=60.0 #b[4] | a = Conv(x, w, b) r = Relu(a) "

@@ -8,13 +8,13 @@ import pytest
 from models import model, normal
 
 from opfit.analysis.work import macs
-from opfit.graph.builder import Builder
-from opfit.graph.ir import FLOAT32, Graph, Value
-from opfit.graph.load import load
-from opfit.graph.runtime import Session
-from opfit.graph.save import to_proto
+from opfit.formats.onnx.load import load
+from opfit.ir.builder import Builder
+from opfit.ir.graph import FLOAT32, Graph, Value
+from opfit.ir.serialize import to_proto
 from opfit.partition.stages import partition
 from opfit.partition.summary import summarize
+from opfit.session import Session
 
 WEIGHTS = {"w": normal(64, 64), "tiny": normal(64, 1), "up": normal(1, 64), "big": normal(64, 512)}
 

@@ -10,15 +10,15 @@ from hypothesis import strategies as st
 from models import normal
 from quantizing import CNN, Fitted, constants, first, like, named, producers, stored
 
-from opfit.graph.ir import Graph
+from opfit.ir.graph import Graph
 from opfit.progress import silent
 from opfit.quantize.detach import detach
-from opfit.quantize.gains import Gain, gate_gains
-from opfit.quantize.ladder import ladder_from
+from opfit.quantize.equalize.channel_scales import ChannelScale, gate_scales
+from opfit.quantize.equalize.passes import Preparation
 from opfit.quantize.masks import find_masks
-from opfit.quantize.preparation import Preparation
+from opfit.quantize.simulate.precision_levels import precision_levels
 from opfit.targets.catalog import load_target
-from opfit.targets.judge import Judge
+from opfit.targets.legality import LegalityChecker
 
 SPREAD = np.geomspace(0.02, 2, 8).astype("float32")
 ATTENTION = (
@@ -95,10 +95,14 @@ def test_equalization_never_changes_what_a_graph_computes(steps, seed):
         f"u = Mul(w, g) a = Conv(x, u, b) {body} y = Conv({names[-1]}, w, b)",
         seed,
     )
-    graph, base = detach(graph), ladder_from(Judge(load_target("synap")))[0]
+    graph, base = detach(graph), precision_levels(LegalityChecker(load_target("synap")))[0]
     samples = [{"x": x} for x in like(feeds, 4)["x"]]
-    gains = [*gate_gains(graph), Gain("before", names[-1], 1), Gain("after", "y", 1)]
-    calibration = Preparation({0: graph}, base, {}, samples, "mse", (), silent).calibrate(gains)
+    scales = [
+        *gate_scales(graph),
+        ChannelScale("before", names[-1], 1),
+        ChannelScale("after", "y", 1),
+    ]
+    calibration = Preparation({0: graph}, base, {}, samples, "mse", (), silent).calibrate(scales)
     changed: Graph = calibration.network.graphs[0]
     assert worst_decibels(run(graph, feeds), run(changed, feeds)) > 80
 
@@ -276,7 +280,7 @@ def test_an_input_that_never_varied_is_pointed_out(fit):
 
 def test_memory_does_not_grow_with_the_samples():
     graph, feeds = example_graph(CNN.replace("x[1,4,8,8]", "x[1,4,32,32]"))
-    base, peaks = ladder_from(Judge(load_target("snpe")))[0], []
+    base, peaks = precision_levels(LegalityChecker(load_target("snpe")))[0], []
     for count in (8, 8, 80):  # The first run also fills caches.
         preparation = Preparation({0: detach(graph)}, base, {}, [feeds] * count, "mse", (), silent)
         tracemalloc.start()

@@ -4,8 +4,8 @@ import pytest
 from quantizing import CNN, Fitted, like, named
 
 from opfit.errors import OpfitError
-from opfit.graph.runtime import Session
-from opfit.quantize.dump import compare_dump
+from opfit.quantize.board_dump import compare_dump
+from opfit.session import Session
 
 TENSORS = ["r", "e", "t", "y"]
 

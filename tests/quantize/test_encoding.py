@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from opfit.errors import OpfitError
-from opfit.graph.runtime import Session
-from opfit.quantize.encoding import encode_constant, encode_range
-from opfit.quantize.observers import Histogram
+from opfit.quantize.calibrate.observers import Histogram
+from opfit.quantize.qdq.encoding import encode_constant, encode_range
+from opfit.session import Session
 from opfit.targets.schemes import Format, builtin_schemes, resolve_scheme
 
 SNPE = resolve_scheme("snpe-uint8")

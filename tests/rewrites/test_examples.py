@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from graphs import example_graph, run, worst_decibels
 
-from opfit.graph.builder import Builder, rebuild
-from opfit.graph.ir import FLOAT16, FLOAT32
+from opfit.ir.builder import Builder, rebuild
+from opfit.ir.graph import FLOAT16, FLOAT32
 from opfit.rewrites import catalogue
 from opfit.rewrites.base import Declined, Rewriter
 

@@ -6,8 +6,8 @@ import pytest
 from graphs import example, worst_decibels
 
 import opfit
-from opfit.graph.load import load
-from opfit.graph.runtime import Session
+from opfit.formats.onnx.load import load
+from opfit.session import Session
 
 TARGETS = ["sima", "spacemit", "synap", "snpe-htp", "rml-directml"]
 ENCODER = """

@@ -7,7 +7,7 @@ import pytest
 from models import normal
 
 from opfit.errors import OpfitError
-from opfit.graph.ir import BOOL, FLOAT16, FLOAT32, INT32, INT64, Value
+from opfit.ir.graph import BOOL, FLOAT16, FLOAT32, INT32, INT64, Value
 from opfit.samples.reader import read_samples
 
 X = {"x": Value(FLOAT32, (1, 3, "width"))}

@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from opfit.errors import OpfitError
-from opfit.graph.ir import FLOAT32, Value
+from opfit.ir.graph import FLOAT32, Value
 from opfit.samples.images import ImageOptions
 from opfit.samples.reader import read_samples
 

@@ -1,7 +1,7 @@
 """A user's own target file."""
 
 import pytest
-from targets.judging import assess
+from targets.checking import assess
 
 from opfit.errors import OpfitError
 from opfit.targets.catalog import describe, load_target, operators
@@ -32,9 +32,9 @@ def test_a_target_from_scratch(written):
     info = describe(load_target(str(path)))
     assert (info.name, info.precisions, info.operators) == ("mine", ("fp32",), 2)
     assert assess(path, CONV.replace("$", "2")).verdict == "ok"
-    (breach,) = assess(path, CONV.replace("$", "3")).breaches
-    assert (breach.rule, breach.seen) == ("Each stride must be 1 or 2.", "3")
-    assert breach.source == "mine.toml"
+    (violation,) = assess(path, CONV.replace("$", "3")).violations
+    assert (violation.rule, violation.seen) == ("Each stride must be 1 or 2.", "3")
+    assert violation.source == "mine.toml"
     assert assess(path, "{y = Tanh(x)}").verdict == "unsupported"
 
 
@@ -56,7 +56,7 @@ def test_extending_adds_lifts_and_overrides(written):
         ops.Erf.verdict = "wrong"
         ops.Floor = {}
     """)
-    added, inherited = assess(path, CONV.replace("$", "32")).breaches[::-1]
+    added, inherited = assess(path, CONV.replace("$", "32")).violations[::-1]
     assert (added.source, inherited.source[:7]) == ("mine.toml", "SiMa.ai")
     assert assess(path, "(float[2,4,8,8] x) {y = Softmax(x)}").verdict == "ok"
     assert assess(path, "{y = Erf(x)}").verdict == "wrong"
@@ -89,8 +89,8 @@ def test_a_scheme_of_ones_own(written):
 
 def test_nodes_that_no_operator_is_for(written):
     path = written("ops.Conv.when = { strides = 1 }")
-    (breach,) = assess(path, CONV.replace("$", "2")).breaches
-    assert breach.rule == "Conv is taken when each stride is 1."
+    (violation,) = assess(path, CONV.replace("$", "2")).violations
+    assert violation.rule == "Conv is taken when each stride is 1."
 
 
 RULE = 'ops.Conv.require = [{ property = "strides", equals = 1 }, { %s }]'

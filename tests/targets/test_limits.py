@@ -1,7 +1,7 @@
 """Each limit admits the graph just inside it, and refuses the one just outside."""
 
 import pytest
-from targets.judging import assess_all
+from targets.checking import assess_all
 from targets.limits import rml, sima, snpe, spacemit, synap
 from targets.limits.edges import Edge
 
@@ -30,9 +30,9 @@ def broken(name: str, edge: Edge, outside: bool) -> dict[tuple[str, str | None, 
     for assessment in assess_all(target, text, opset, precision=edge.precision):
         key = (assessment.vendor_op or "").removeprefix(target.prefix)
         by_sentence = {sentence(rule): rule for rule in rules(target, key)} if key else {}
-        for breach in assessment.breaches:
-            rule = by_sentence.get(breach.rule)
-            found[key, rule.property if rule else None, breach.rule] = breach.verdict
+        for violation in assessment.violations:
+            rule = by_sentence.get(violation.rule)
+            found[key, rule.property if rule else None, violation.rule] = violation.verdict
     return found
 
 

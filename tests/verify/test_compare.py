@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from models import normal
 
-from opfit.verify.compare import cosine, slice_groups, sqnr, worst_part
+from opfit.evaluate.metrics import cosine, slice_groups, sqnr, worst_part
 
 
 def test_the_ratio():

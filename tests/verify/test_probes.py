@@ -1,7 +1,7 @@
 import numpy as np
 from models import model, normal
 
-from opfit.graph.load import load
+from opfit.formats.onnx.load import load
 from opfit.verify.probes import Prober
 
 

@@ -7,11 +7,11 @@ from models import model, normal
 
 from opfit import limits
 from opfit.errors import OpfitError
-from opfit.graph.load import load
-from opfit.graph.pins import Pins
-from opfit.graph.runtime import Session
-from opfit.graph.save import save
+from opfit.formats.onnx.load import load
+from opfit.formats.onnx.pins import Pins
+from opfit.formats.onnx.save import save
 from opfit.partition.stages import partition
+from opfit.session import Session
 from opfit.verify.verifier import Verifier
 
 CONSTANTS = {

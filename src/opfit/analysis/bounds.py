@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opfit.graph import params
-from opfit.graph.ir import BOOL, DType, Node, Value
-from opfit.graph.schemas import RESHAPES
-from opfit.graph.views import VIEW
+from opfit.ir import params
+from opfit.ir.graph import BOOL, DType, Node, Value
+from opfit.ir.schemas import RESHAPES
+from opfit.ir.views import VIEW
 
 _FACT = "bounds"
 _MAX_CONSTANT_SIZE = (

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from opfit.graph.ir import FLOAT32, Array, Graph, Node, Value
+from opfit.ir.graph import FLOAT32, Array, Graph, Node, Value
 
 _MAX_NODES = 12
 _MAX_STEPS = 5

@@ -6,7 +6,7 @@ import numpy as np
 
 from opfit.analysis.bounds import bounds
 from opfit.analysis.work import macs
-from opfit.graph.ir import FLOATS, Node, Value
+from opfit.ir.graph import FLOATS, Node, Value
 
 _FACT = "finite"
 _MAX_EXPONENT = 88

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opfit.analysis.curves import recognize_curve
-from opfit.graph import params
-from opfit.graph.ir import FLOATS, Graph, Node, Value, nodes_between
+from opfit.ir import params
+from opfit.ir.graph import FLOATS, Graph, Node, Value, nodes_between
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from opfit.graph.ir import Node, Value
-from opfit.graph.schemas import ELEMENTWISE, RESHAPES
-from opfit.graph.views import trace
+from opfit.ir.graph import Node, Value
+from opfit.ir.schemas import ELEMENTWISE, RESHAPES
+from opfit.ir.views import trace
 
 _RUNTIME = "com.microsoft::"
 _FUSED = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 from dataclasses import fields
 
-from opfit.check import Pinning
+from opfit.api.check import Pinning
 from opfit.samples.images import ImageOptions
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import opfit
-from opfit.cli import spellings
+from opfit.cli import values
 from opfit.cli.usage import Parser
 
 _MODEL_HELP = "an .onnx file, or hf://OWNER/NAME/FILE"
@@ -45,7 +45,7 @@ def _fit(parser: Parser) -> None:
     group.add_argument("--calibration", type=Path, metavar="X", help="quantize, on these samples")
     group.add_argument(
         "--min-sqnr",
-        type=spellings.number,
+        type=values.number,
         default=20.0,
         metavar="DB",
         help="the accuracy floor for each output; default: 20",
@@ -148,10 +148,10 @@ def _judging(parser: Parser) -> None:
 
 def _gates(parser: Parser) -> None:
     group = parser.add_argument_group("gates, which exit with 1")
-    group.add_argument("--max-stages", type=spellings.count, metavar="N", help="at most N stages")
+    group.add_argument("--max-stages", type=values.count, metavar="N", help="at most N stages")
     group.add_argument(
         "--min-share",
-        type=spellings.share,
+        type=values.share,
         metavar="SHARE",
         help="at least this much work on the accelerator: 95%%",
     )
@@ -159,9 +159,9 @@ def _gates(parser: Parser) -> None:
 
 def _pins(parser: Parser) -> None:
     group = parser.add_argument_group("inputs")
-    _many(group, "--shape", "NAME=1,3,224,224", "pin an input's shape", spellings.shape)
-    _many(group, "--dim", "NAME=1", "pin a named dimension", spellings.dim)
-    _many(group, "--value", "NAME=16000", "turn an input into a constant", spellings.value)
+    _many(group, "--shape", "NAME=1,3,224,224", "pin an input's shape", values.shape)
+    _many(group, "--dim", "NAME=1", "pin a named dimension", values.dim)
+    _many(group, "--value", "NAME=16000", "turn an input into a constant", values.value)
     group.add_argument(
         "--inputs", type=Path, metavar="X", help="real inputs: .npz, .npy, or a folder of those"
     )
@@ -171,8 +171,8 @@ def _pins(parser: Parser) -> None:
 def _images(parser: Parser) -> None:
     group = parser.add_argument_group("images as samples, (pixel - mean) * scale")
     _choice(group, "--resize", ("stretch", "crop", "letterbox"), "to the input's size")
-    group.add_argument("--mean", type=spellings.numbers, metavar="R,G,B", help="default: 0")
-    group.add_argument("--scale", type=spellings.numbers, metavar="R,G,B", help="default: 1/255")
+    group.add_argument("--mean", type=values.numbers, metavar="R,G,B", help="default: 0")
+    group.add_argument("--scale", type=values.numbers, metavar="R,G,B", help="default: 1/255")
     _choice(group, "--channels", ("rgb", "bgr"), "the model's channel order")
     _choice(group, "--layout", ("nchw", "nhwc"), "where the shape leaves it open")
 

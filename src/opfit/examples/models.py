@@ -10,12 +10,11 @@ import msgspec
 import numpy as np
 import onnx
 
-from opfit.graph.encode import lowest_opset
-from opfit.graph.ir import Array
-from opfit.graph.load import load
-from opfit.graph.save import to_proto
-from opfit.graph.schemas import BROADCASTING, GLOBAL_POOLS, REDUCTIONS, UNARY
-from opfit.graph.types import value_of_type
+from opfit.formats.onnx.load import load
+from opfit.ir.graph import Array
+from opfit.ir.schemas import BROADCASTING, GLOBAL_POOLS, REDUCTIONS, UNARY
+from opfit.ir.serialize import lowest_opset, to_proto
+from opfit.ir.types import value_of_type
 from opfit.targets.schema import Target
 
 _TABLE_OPSET = 24

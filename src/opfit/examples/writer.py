@@ -13,10 +13,10 @@ import numpy as np
 from opfit.examples.models import Recipe, build, recipe_for
 from opfit.folder import plan
 from opfit.folder.staging import staged
-from opfit.graph.ir import Array, Namer
-from opfit.graph.runtime import Session
-from opfit.graph.types import type_name
+from opfit.ir.graph import Array, Namer
+from opfit.ir.types import type_name
 from opfit.results.plan import FORMAT, Plan, PlanStage, PlanTensor
+from opfit.session import Session
 from opfit.targets.catalog import TargetLike, load_target
 from opfit.targets.schema import Target
 

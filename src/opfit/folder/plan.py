@@ -11,13 +11,13 @@ import onnx
 
 from opfit.errors import OpfitError
 from opfit.folder.writer import stage_file
-from opfit.graph.ir import OPAQUE, Array, Graph, Value
-from opfit.graph.types import dtype_of, type_name
+from opfit.ir.graph import OPAQUE, Array, Graph, Value
+from opfit.ir.types import dtype_of, type_name
 from opfit.partition.stages import Stage
 from opfit.results.plan import FORMAT, Plan, PlanStage, PlanTensor
 
 if TYPE_CHECKING:
-    from opfit.targets.judge import Judge
+    from opfit.targets.legality import LegalityChecker
 
 NAME = "plan.json"
 _FIT_AGAIN = "Give a folder that `opfit fit` wrote, or fit the model again."
@@ -31,7 +31,7 @@ def write_plan(
     path: Path,
     graph: Graph,
     stages: Sequence[Stage],
-    judge: Judge,
+    checker: LegalityChecker,
     quantized: Mapping[int, Path] | None = None,
     pinned_values: Mapping[str, Array] | None = None,
 ) -> Plan:
@@ -39,8 +39,8 @@ def write_plan(
     twins = {index: file.relative_to(path).as_posix() for index, file in (quantized or {}).items()}
     plan = Plan(
         format=FORMAT,
-        target=judge.target.name,
-        precision=judge.precision,
+        target=checker.target.name,
+        precision=checker.precision,
         inputs=_describe(graph.inputs),
         outputs=_describe(graph.outputs),
         pinned_values={name: data.tolist() for name, data in (pinned_values or {}).items()},
@@ -49,7 +49,7 @@ def write_plan(
                 file=stage_file(index, stage),
                 device=stage.device,
                 inputs=_describe(stage.graph.inputs),
-                outputs=_describe(stage.graph.outputs, judge if stage.device != "host" else None),
+                outputs=_describe(stage.graph.outputs, checker if stage.device != "host" else None),
                 quantized=twins.get(index),
             )
             for index, stage in enumerate(stages)
@@ -90,15 +90,17 @@ def declared_inputs(plan: Plan) -> dict[str, Value]:
     return {t.name: Value(dtypes.get(t.type, OPAQUE), t.shape, t.name) for t in plan.inputs}
 
 
-def _describe(values: Mapping[str, Value], device: Judge | None = None) -> tuple[PlanTensor, ...]:
+def _describe(
+    values: Mapping[str, Value], device: LegalityChecker | None = None
+) -> tuple[PlanTensor, ...]:
     return tuple(
         PlanTensor(name, type_name(value.dtype), value.dims, _device_type(value, device))
         for name, value in values.items()
     )
 
 
-def _device_type(value: Value, judge: Judge | None) -> str | None:
+def _device_type(value: Value, checker: LegalityChecker | None) -> str | None:
     node = value.producer
-    if judge is None or node is None:
+    if checker is None or node is None:
         return None
-    return judge.assess(node).output_types.get(node.outputs.index(value))
+    return checker.assess(node).output_types.get(node.outputs.index(value))

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opfit.errors import OpfitError
-from opfit.graph.encode import lowest_opset
-from opfit.graph.ir import Graph
-from opfit.graph.save import PROTOBUF_LIMIT, save_all
+from opfit.formats.onnx.save import PROTOBUF_LIMIT, save_all
+from opfit.ir.graph import Graph
+from opfit.ir.serialize import lowest_opset
 from opfit.partition.stages import Stage
 
 if TYPE_CHECKING:

@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from opfit.graph.builder import Builder, rebuild
-from opfit.graph.ir import FLOAT16, FLOAT32, Graph, Node, Origin, Value
-from opfit.graph.types import code_of
+from opfit.ir.builder import Builder, rebuild
+from opfit.ir.graph import FLOAT16, FLOAT32, Graph, Node, Origin, Value
+from opfit.ir.types import code_of
 from opfit.partition.stages import Stage
-from opfit.quantize.stage import QuantizedStage
+from opfit.quantize.qdq.stage import QuantizedStage
 
 
 def integers_only(stage: QuantizedStage) -> QuantizedStage:

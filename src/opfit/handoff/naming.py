@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from opfit.graph.encode import node_names
-from opfit.graph.ir import Graph, Namer, Node, Origin, Value
-from opfit.quantize.stage import QuantizedStage
+from opfit.ir.graph import Graph, Namer, Node, Origin, Value
+from opfit.ir.serialize import node_names
+from opfit.quantize.qdq.stage import QuantizedStage
 
 # Vendors' files give a meaning to blanks, quotes, "$", "#", "%", "@", "*", ";", ",", "=" and "...".
 _UNSAFE = re.compile(r"[^A-Za-z0-9_/.:-]|\.(?=\.)|^[-.:]|:$|^(?=INPUTS$)")

@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from opfit.graph.encode import node_names
-from opfit.graph.ir import Array, Graph, Node
-from opfit.graph.runtime import RunError
 from opfit.handoff.naming import has_plain_names, with_plain_names
+from opfit.ir.graph import Array, Graph, Node
+from opfit.ir.serialize import node_names
 from opfit.partition.stages import Stage
-from opfit.quantize.stage import QuantizedStage, save_quantized
-from opfit.targets.judge import Judge
-from opfit.verify.execution import Runner
+from opfit.quantize.qdq.stage import QuantizedStage, save_quantized
+from opfit.runtime.runner import Runner
+from opfit.session import RunError
+from opfit.targets.legality import LegalityChecker
 
 if TYPE_CHECKING:
-    from opfit.quantize.quantizer import Quantized
+    from opfit.quantize.driver import Quantized
 
 Feeds: TypeAlias = Mapping[str, Array]
 _MAX_SAMPLES, _BATCH = 128, 8
@@ -40,7 +40,7 @@ class Package:
     folder: Path
     stages: Sequence[Stage]
     files: Sequence[Path]
-    judge: Judge
+    checker: LegalityChecker
     quantized: Quantized | None
     calibration: Sequence[Feeds]
     reference: Feeds | None
@@ -74,7 +74,7 @@ class Package:
         return "../model.onnx" if is_written else self.save("model.onnx", named), listed
 
     def save(self, name: str, graph: Graph) -> str:
-        save_quantized(graph, self.path(name), self.judge.target)
+        save_quantized(graph, self.path(name), self.checker.target)
         return name
 
     def path(self, name: str) -> Path:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from opfit.graph.encode import node_names
-from opfit.graph.ir import Graph
 from opfit.handoff.forms import in_float16
 from opfit.handoff.package import Instructions, Package
-from opfit.targets.judge import Judge
+from opfit.ir.graph import Graph
+from opfit.ir.serialize import node_names
+from opfit.targets.legality import LegalityChecker
 
 _TEXT = """Radeon ML needs no conversion: load the model that stage-N/operations.json names with
 rmlLoadGraphFromFile, or build it from the operations there with rmlCreateOperation."""
@@ -17,7 +17,7 @@ rmlLoadGraphFromFile, or build it from the operations there with rmlCreateOperat
 def write(package: Package) -> Instructions:
     for index in package.accelerated:
         graph = package.stage(index).graph
-        operations = _operations(graph, package.judge)
+        operations = _operations(graph, package.checker)
         if package.quantized:  # Half throughout: the library mishandles Casts to it.
             graph = in_float16(graph, set(graph.nodes), half_borders=True)
         content = {"model": package.model(index, graph), "operations": operations}
@@ -25,7 +25,7 @@ def write(package: Package) -> Instructions:
     return Instructions(_TEXT)
 
 
-def _operations(graph: Graph, judge: Judge) -> list[dict[str, Any]]:
+def _operations(graph: Graph, checker: LegalityChecker) -> list[dict[str, Any]]:
     """In an order in which `rmlCreateOperation` can add them."""
     names, written, operations = graph.names, node_names(graph), []
 
@@ -39,7 +39,7 @@ def _operations(graph: Graph, judge: Judge) -> list[dict[str, Any]]:
                 f"RML_OP_{'CONST' if value.constant else 'PLACEHOLDER'}", name, [], name, value.dims
             )
     for node in graph.nodes:
-        kind, name = judge.assess(node).vendor_op or "RML_OP_IDENTITY", written[node]
+        kind, name = checker.assess(node).vendor_op or "RML_OP_IDENTITY", written[node]
         inputs, output = [names[value] for value in node.operands], names[node.y]
         if node.op in ("Conv", "ConvTranspose") and len(inputs) > 2:
             add(kind, name, inputs[:2], f"{output}/unbiased", node.y.dims)

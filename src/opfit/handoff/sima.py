@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from opfit.graph.builder import rebuild
-from opfit.graph.ir import Graph, Node, Origin, Value
 from opfit.handoff.forms import integers_only
 from opfit.handoff.package import Instructions, Package, command
-from opfit.quantize.stage import QuantizedStage
+from opfit.ir.builder import rebuild
+from opfit.ir.graph import Graph, Node, Origin, Value
+from opfit.quantize.qdq.stage import QuantizedStage
 
 _TEXT = "Compile in the environment of the SiMa.ai Model SDK."
 _MARKS = {"int8": "int8", "bf16": "bfloat16"}
@@ -61,7 +61,7 @@ quantized.compile(output_path=str(folder / "out"))'''
 
 
 def write(package: Package) -> Instructions:
-    script, precision = package.write_lines("compile.py", [_SCRIPT]), package.judge.precision
+    script, precision = package.write_lines("compile.py", [_SCRIPT]), package.checker.precision
     commands = []
     for index in package.accelerated:
         stage, here = package.stage(index), f"stage-{index}"

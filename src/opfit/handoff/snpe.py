@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from opfit.graph.ir import FLOAT32, Graph
 from opfit.handoff.package import Feeds, Instructions, Package, command
-from opfit.quantize.encoding import Encoding
-from opfit.quantize.stage import QuantizedStage
+from opfit.ir.graph import FLOAT32, Graph
+from opfit.quantize.qdq.encoding import Encoding
+from opfit.quantize.qdq.stage import QuantizedStage
 
 _TEXT = """Convert and quantize with the tools of the Qualcomm AI Runtime SDK.
 Set SOC to your chip. Without --preserve_io the converter would make inputs and outputs NHWC, which
@@ -36,7 +36,7 @@ def _write_stage(package: Package, index: int) -> list[str]:
         quantize = ["snpe-dlc-quantize", "--input_dlc", container, "--input_list", inputs]
         quantize += ["--output_dlc", container := f"{here}/quantized.dlc", "--override_params"]
         quantize += ["--use_per_channel_quantization", "--bias_bitwidth", "32"]
-        quantize += ["--act_bitwidth", "16"] * (package.judge.precision == "a16")
+        quantize += ["--act_bitwidth", "16"] * (package.checker.precision == "a16")
     prepare = [
         "snpe-dlc-graph-prepare",
         "--input_dlc",

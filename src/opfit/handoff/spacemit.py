@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from opfit.graph.builder import rebuild
-from opfit.graph.ir import Graph, Node, Value
 from opfit.handoff.forms import in_float16, integers_only, joined
 from opfit.handoff.package import Instructions, Package, command
-from opfit.quantize.carried import encoding_of
-from opfit.quantize.stage import QuantizedStage
+from opfit.ir.builder import rebuild
+from opfit.ir.graph import Graph, Node, Value
+from opfit.quantize.qdq.imported import encoding_of
+from opfit.quantize.qdq.stage import QuantizedStage
 
 _TEXT = "Copy the whole folder to the board. provider.json names the model and its options."
 _SCRIPT = '''"""Runs the model on a SpacemiT board, and compares its outputs with opfit's."""

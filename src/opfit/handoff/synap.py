@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from opfit.graph.encode import node_names
-from opfit.graph.views import view_of
 from opfit.handoff.package import Instructions, Package, command
-from opfit.quantize.stage import QuantizedStage
+from opfit.ir.serialize import node_names
+from opfit.ir.views import view_of
+from opfit.quantize.qdq.stage import QuantizedStage
 
 _TEXT = """Convert with the SyNAP toolkit, in a path without blanks. With its Docker image, the
 command is `synap convert`. Set SOC to your chip. The toolkit measures its own ranges."""
@@ -56,7 +56,7 @@ def _quantization(package: Package, index: int, stage: QuantizedStage) -> dict[s
     for number, arrays in enumerate(package.stage_inputs(index, package.calibration)):
         for position, array in enumerate(arrays):
             np.save(package.path(f"stage-{index}/dataset/{position}/{number:03}.npy"), array)
-    base, names = package.judge.precision, node_names(stage.graph)
+    base, names = package.checker.precision, node_names(stage.graph)
     data_type, scheme = _TYPES.get(base, (base, "default"))
     # The toolkit drops or merges views, and stops at a name that it no longer has.
     raised = {

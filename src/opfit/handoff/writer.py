@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from opfit.graph.runtime import RunError
 from opfit.handoff.package import Feeds, Instructions, Package
 from opfit.partition.stages import Stage
+from opfit.runtime.runner import Runner
 from opfit.samples.writing import write_npz
-from opfit.targets.judge import Judge
-from opfit.verify.execution import Runner
+from opfit.session import RunError
+from opfit.targets.legality import LegalityChecker
 
 if TYPE_CHECKING:
-    from opfit.quantize.quantizer import Quantized
+    from opfit.quantize.driver import Quantized
 
 _NO_VENDOR = Instructions("Give the accelerator stages in ../stages/ to the vendor's compiler.")
 _SCRIPT_HEAD = ["#!/bin/sh", "set -e", 'cd "$(dirname "$0")"', ""]
@@ -36,7 +36,7 @@ def write_handoff(
     folder: Path,
     stages: Sequence[Stage],
     files: Sequence[Path],
-    judge: Judge,
+    checker: LegalityChecker,
     quantized: Quantized | None,
     calibration: Sequence[Feeds] | None,
     reference: Feeds | None,
@@ -49,12 +49,12 @@ def write_handoff(
     if calibration:
         reference, computed = calibration[-1], {}
     package = Package(
-        folder / "vendor", stages, files, judge, quantized, calibration or (), reference
+        folder / "vendor", stages, files, checker, quantized, calibration or (), reference
     )
     has_references = _write_references(package, computed)
     instructions = _NO_VENDOR
-    if judge.target.handoff:
-        vendor = importlib.import_module(f"opfit.handoff.{judge.target.handoff}")
+    if checker.target.handoff:
+        vendor = importlib.import_module(f"opfit.handoff.{checker.target.handoff}")
         instructions = vendor.write(package)
     readme = ["# Next step", "", instructions.text]
     if commands := instructions.commands:

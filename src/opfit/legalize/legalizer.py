@@ -7,39 +7,39 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 from functools import partial
 
 from opfit.analysis.idioms import Idiom
-from opfit.graph.builder import Builder
-from opfit.graph.infer import frozen
-from opfit.graph.ir import FLOAT32, Graph, Node, Value
-from opfit.legalize import structure
-from opfit.legalize.editor import Editor
-from opfit.legalize.ledger import Application
+from opfit.ir.builder import Builder
+from opfit.ir.graph import FLOAT32, Graph, Node, Value
+from opfit.ir.shape_inference import frozen
+from opfit.legalize.greedy import Editor
 from opfit.legalize.lowering import Lowering
 from opfit.legalize.pricing import is_settled, price
 from opfit.legalize.search import Search
+from opfit.legalize.transaction import Application
 from opfit.rewrites.base import Phase, Rewrite
-from opfit.rewrites.masks import FINITE_MASKS, finite_masks
-from opfit.rewrites.narrowing import product_for_each_head
-from opfit.rewrites.products import product_as_sum
-from opfit.rewrites.raising import RAISE_IDIOMS, SPLIT_PROJECTIONS
-from opfit.rewrites.widening import NARROW_FLOATS, WIDEN_FLOATS, widen_floats
-from opfit.targets.judge import Judge
+from opfit.rewrites.decompose.matmul import product_as_sum
+from opfit.rewrites.layout.slice_hoisting import product_for_each_head
+from opfit.rewrites.passes import splitting
+from opfit.rewrites.passes.float_types import NARROW_FLOATS, WIDEN_FLOATS, widen_floats
+from opfit.rewrites.passes.idioms import RAISE_IDIOMS, SPLIT_PROJECTIONS
+from opfit.rewrites.passes.masks import FINITE_MASKS, finite_masks
+from opfit.targets.legality import LegalityChecker
 
 
 class Legalizer:
     """Applies a set of rewrites for one target. Nodes from the `pinned` names are left alone."""
 
     def __init__(
-        self, judge: Judge, rewrites: Sequence[Rewrite], pinned: Collection[str] = ()
+        self, checker: LegalityChecker, rewrites: Sequence[Rewrite], pinned: Collection[str] = ()
     ) -> None:
         self.applications: list[Application] = []
-        self._judge = judge
+        self._checker = checker
         self._pinned = frozenset(pinned)
         self._rewrites = [r for r in rewrites if r.exactness != "approximate"]
         self._approximations = [r for r in rewrites if r.exactness == "approximate"]
         self._probed: dict[Hashable, bool] = {}
         clean_up = partial(self._edit, rewrites=self._of_phase("tidy", "fuse"), keep_legal=True)
         searched = self._of_phase("tidy", "layout", "lower", "fallback")
-        self.lowering = Lowering(judge, searched, clean_up, self.applications)
+        self.lowering = Lowering(checker, searched, clean_up, self.applications)
 
     def open(self, graph: Graph) -> Graph:
         """The graph without no-ops and duplicates, and with refused composites spelled out."""
@@ -52,7 +52,7 @@ class Legalizer:
         if RAISE_IDIOMS in self._rewrites:
             # In a quantized model, the least change of rounding tips codes, and that cascades.
             is_touchy = any(node.op.endswith("QuantizeLinear") for node in graph.nodes)
-            graph = structure.raise_idioms(graph, partial(self._worth_raising, is_touchy))
+            graph = splitting.raise_idioms(graph, partial(self._worth_raising, is_touchy))
         if FINITE_MASKS in self._rewrites:
             graph = finite_masks(graph, lambda node: not (self._kept(node) or self.accepts(node)))
         return self._edit(graph, self._of_phase("tidy", "fuse"))
@@ -71,14 +71,14 @@ class Legalizer:
         """Split the regions that need it, then lower node by node, as `Lowering.run` says."""
         kept = {n for n in graph.nodes if self._kept(n) or n.name in unchanged}
         if product_for_each_head in self._rewrites:
-            graph = structure.split_heads(graph, self._needs_matrices, kept)
+            graph = splitting.split_heads(graph, self._needs_matrices, kept)
         if SPLIT_PROJECTIONS in self._rewrites:
-            graph = structure.split_projections(graph, self.accepts, kept)
+            graph = splitting.split_projections(graph, self.accepts, kept)
         return self.lowering.run(graph, self._pinned.union(unchanged), lavish)
 
     def accepts(self, node: Node) -> bool:
         """Whether the target takes a node with no reservation."""
-        return is_settled(node, self._judge)
+        return is_settled(node, self._checker)
 
     def can_lower(self, node: Node, without: Collection[Rewrite] = ()) -> bool:
         """Whether the search can place a node like this one, given inputs in any layout."""
@@ -89,7 +89,7 @@ class Legalizer:
         if key not in self._probed:
             probe = node.with_inputs([x and (x if x.constant else x.twin()) for x in node.inputs])
             rewrites = [rewrite for rewrite in self.lowering.rewrites if rewrite not in without]
-            search = Search(self._judge, rewrites, probe.activations, any_chain=True)
+            search = Search(self._checker, rewrites, probe.activations, any_chain=True)
             self._probed[key] = search.lower(probe, math.inf, 0) is not None
         return self._probed[key]
 
@@ -98,7 +98,7 @@ class Legalizer:
 
     def _edit(self, graph: Graph, rewrites: Iterable[Rewrite], keep_legal: bool = False) -> Graph:
         def accepts(node: Node) -> bool:
-            return price(node, self._judge) is not None
+            return price(node, self._checker) is not None
 
         judged = accepts if keep_legal else self.accepts
         editor = Editor(rewrites, judged, self.can_lower, self._pinned, keep_legal)
@@ -115,17 +115,17 @@ class Legalizer:
             return False
         for member in idiom.nodes:
             member.idiom = idiom.name
-        if all(price(member, self._judge, member.op) for member in idiom.nodes):
-            return not is_touchy and price(fused, self._judge) is not None
+        if all(price(member, self._checker, member.op) for member in idiom.nodes):
+            return not is_touchy and price(fused, self._checker) is not None
         return self.can_lower(fused)
 
     def _needs_one_float_type(self, graph: Graph) -> bool:
         """Whether there are 16-bit nodes to mend, on a target that cannot convert around them."""
         narrow = [n for n in graph.nodes if any(x.dtype in NARROW_FLOATS for x in n.activations)]
-        if not narrow or all(price(node, self._judge, node.op) for node in narrow):
+        if not narrow or all(price(node, self._checker, node.op) for node in narrow):
             return False
         cast = Builder().cast(Value(NARROW_FLOATS[0], (1, 2, 3, 4)), FLOAT32).producer
-        return cast is not None and price(cast, self._judge) is None
+        return cast is not None and price(cast, self._checker) is None
 
     def _needs_matrices(self, node: Node) -> bool:
         if not node.static or node.y.rank < 3 or node.operands[1].rank < 3 or self.accepts(node):

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from opfit.analysis.idioms import mark_idioms
 from opfit.analysis.work import macs
-from opfit.graph.builder import rebuild
-from opfit.graph.ir import FLOATS, Graph, Node, Value
-from opfit.graph.views import view_of
-from opfit.legalize.ledger import Application
+from opfit.ir.builder import rebuild
+from opfit.ir.graph import FLOATS, Graph, Node, Value
+from opfit.ir.views import view_of
 from opfit.legalize.pricing import is_settled, own_op, price
 from opfit.legalize.search import Search
+from opfit.legalize.transaction import Application
 from opfit.rewrites.base import Rewrite
-from opfit.targets.judge import Judge
+from opfit.targets.legality import LegalityChecker
 
 MAX_GROWTH = 0.25
 _MAX_OPTIONAL_GROWTH = 0.1  # The rest is kept for rewrites without which a node cannot be placed.
@@ -33,7 +33,7 @@ class _Standing(NamedTuple):
 
 @dataclass(slots=True)
 class Lowering:
-    judge: Judge
+    checker: LegalityChecker
     rewrites: Sequence[Rewrite]
     clean_up: Callable[[Graph], Graph]
     applications: list[Application]
@@ -56,9 +56,9 @@ class Lowering:
 
         mark_idioms(graph)
         preamble = _preamble(graph) if work else []
-        best, standing = lowered(graph, {n for n in preamble if not is_settled(n, self.judge)})
+        best, standing = lowered(graph, {n for n in preamble if not is_settled(n, self.checker)})
         is_changed = best.nodes != graph.nodes
-        was_legal = is_changed and all(price(n, self.judge, own_op(n)) for n in graph.nodes)
+        was_legal = is_changed and all(price(n, self.checker, own_op(n)) for n in graph.nodes)
         if was_legal and not standing.beats(self._standing(graph)):
             return graph
         # Layouts are chosen greedily. Where each move is a risk, another look is worth its time.
@@ -70,14 +70,14 @@ class Lowering:
         return best
 
     def _search(self, graph: Graph, hosted: set[Node], most: float, most_optional: float) -> Graph:
-        search = Search(self.judge, self.rewrites, graph.inputs.values())
+        search = Search(self.checker, self.rewrites, graph.inputs.values())
         work, spent = _work(graph), search.ledger.plan
 
         def lower(old: Node, node: Node) -> Sequence[Value]:
             nonlocal work
             if node.y.constant:  # Quantized weights, kept as such only if the target reads them.
                 plain = Value(node.y.dtype, node.y.dims, node.y.name, node.y.constant)
-                return [node.y if price(node, self.judge, node.op) else plain]
+                return [node.y if price(node, self.checker, node.op) else plain]
             if old in hosted or not node.static:
                 return search.mover.leave(node)
             macs_before, nodes_before = spent.macs, spent.device_nodes
@@ -93,7 +93,7 @@ class Lowering:
         return graph.with_outputs(outputs)
 
     def _standing(self, graph: Graph) -> _Standing:
-        prices = {node: price(node, self.judge, node.op) for node in graph.nodes}
+        prices = {node: price(node, self.checker, node.op) for node in graph.nodes}
         return _Standing(
             {node for node, found in prices.items() if found is None},
             sum(found.cost for found in prices.values() if found),

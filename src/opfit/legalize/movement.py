@@ -10,15 +10,15 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import islice
 
-from opfit.graph.builder import Builder
-from opfit.graph.ir import DType, Node, Origin, Value
-from opfit.graph.types import code_of
-from opfit.graph.views import VIEW, Shape, Step, View, trace
-from opfit.legalize.ledger import Ledger
+from opfit.ir.builder import Builder
+from opfit.ir.graph import DType, Node, Origin, Value
+from opfit.ir.types import code_of
+from opfit.ir.views import VIEW, Shape, Step, View, trace
 from opfit.legalize.pricing import Price
 from opfit.legalize.routes import routes
+from opfit.legalize.transaction import Ledger
 from opfit.rewrites.base import Declined
-from opfit.rewrites.raising import LAY_OUT_VIEWS
+from opfit.rewrites.passes.idioms import LAY_OUT_VIEWS
 
 HOST_COST = 1e13
 """Dearer than any work on the device, since it may add a stage."""

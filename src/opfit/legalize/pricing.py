@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from opfit.analysis.work import elements, macs
-from opfit.graph import params
-from opfit.graph.ir import Node
-from opfit.graph.schemas import RESHAPES
-from opfit.graph.spelling import Unspellable, spell
-from opfit.targets.judge import Judge
+from opfit.ir import params
+from opfit.ir.graph import Node
+from opfit.ir.opsets import NotInOpset, export_node
+from opfit.ir.schemas import RESHAPES
+from opfit.targets.legality import LegalityChecker
 
 # The unit is one element read or written by the fastest engine.
 _PER_NODE = 2000.0
@@ -26,17 +26,19 @@ class Price(NamedTuple):
     """Nothing is to be gained by rewriting the node."""
 
 
-def obstacle(node: Node, judge: Judge) -> str | None:
+def obstacle(node: Node, checker: LegalityChecker) -> str | None:
     """Why no accelerator stage can hold a node, whatever the target's table says."""
     if not node.static:
         return "a shape depends on the data"
     try:
-        spell(node.op, node.explicit_inputs, node.attrs, len(node.outputs), judge.target.max_opset)
-    except Unspellable as error:
+        export_node(
+            node.op, node.explicit_inputs, node.attrs, len(node.outputs), checker.target.max_opset
+        )
+    except NotInOpset as error:
         return str(error)
     for body in node.bodies:
         for inner in body.graph.nodes:
-            if found := obstacle(inner, judge):
+            if found := obstacle(inner, checker):
                 return found
     return None
 
@@ -47,7 +49,7 @@ def own_op(node: Node) -> str | None:
     return node.op if is_own else None
 
 
-def price(node: Node, judge: Judge, users_op: str | None = None) -> Price | None:
+def price(node: Node, checker: LegalityChecker, users_op: str | None = None) -> Price | None:
     """None if the target refuses the node.
 
     An operator that only the vendor's importer knows is taken where the user wrote it (`users_op`),
@@ -55,10 +57,10 @@ def price(node: Node, judge: Judge, users_op: str | None = None) -> Price | None
     """
     if not node.static:
         return None
-    assessment = judge.assess(node)
+    assessment = checker.assess(node)
     if assessment.verdict not in TAKEN or (assessment.translated and node.op != users_op):
         return None
-    if obstacle(node, judge):
+    if obstacle(node, checker):
         return None
     work = macs(node)
     cost = _PER_NODE + assessment.slowdown * (work * _PER_MAC + _traffic(node))
@@ -73,9 +75,9 @@ def price(node: Node, judge: Judge, users_op: str | None = None) -> Price | None
     return Price(cost, work, not (is_doubtful or on_slow_engine))
 
 
-def is_settled(node: Node, judge: Judge) -> bool:
+def is_settled(node: Node, checker: LegalityChecker) -> bool:
     """Whether the target takes a node with no reservation."""
-    found = price(node, judge, own_op(node))
+    found = price(node, checker, own_op(node))
     return found is not None and found.settled
 
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import cache
 
-from opfit.graph.views import Shape, Step, View, steps_through
+from opfit.ir.views import Shape, Step, View, steps_through
 
 _Move = tuple[tuple[tuple[int, ...], ...], tuple[int, ...]]
 """Digits cut into consecutive blocks, and the order that the blocks are put in."""

@@ -16,18 +16,18 @@ from opfit import limits
 from opfit.analysis.bounds import bounds
 from opfit.analysis.finite import is_finite
 from opfit.analysis.work import macs
-from opfit.graph.fold import fold
-from opfit.graph.infer import frozen
-from opfit.graph.ir import FLOATS, SMALL_BYTES, DType, Node, Value
-from opfit.graph.schemas import REDUCTIONS
-from opfit.graph.views import View, view_of
-from opfit.legalize.ledger import Application, Ledger, Plan
+from opfit.ir.constant_folding import fold
+from opfit.ir.graph import FLOATS, SMALL_BYTES, DType, Node, Value
+from opfit.ir.schemas import REDUCTIONS
+from opfit.ir.shape_inference import frozen
+from opfit.ir.views import View, view_of
 from opfit.legalize.movement import HOST_COST, Mover, pending_view
 from opfit.legalize.pricing import Price, least_cost, own_op, price
+from opfit.legalize.transaction import Application, Ledger, Plan
 from opfit.rewrites.base import Declined, Phase, Rewrite, Rewriter
-from opfit.rewrites.quantized import view_of_quantized
-from opfit.rewrites.raising import LAY_OUT_VIEWS
-from opfit.targets.judge import Judge
+from opfit.rewrites.decompose.quantized import view_of_quantized
+from opfit.rewrites.passes.idioms import LAY_OUT_VIEWS
+from opfit.targets.legality import LegalityChecker
 
 _MAX_DEPTH = 7
 _MAX_OPTIONAL_DEPTH = 3
@@ -51,7 +51,7 @@ class Search(Rewriter):
 
     def __init__(
         self,
-        judge: Judge,
+        checker: LegalityChecker,
         rewrites: Sequence[Rewrite],
         inputs: Iterable[Value],
         any_chain: bool = False,
@@ -61,7 +61,7 @@ class Search(Rewriter):
         self.ledger = Ledger()
         self.mover = Mover(self.ledger, self._price, inputs, plain=LAY_OUT_VIEWS not in rewrites)
         self._any_chain = any_chain
-        self._judge = judge
+        self._checker = checker
         self._tidyings = by_operator(r for r in rewrites if r.phase == "tidy")
         self._rewrites = by_operator(r for r in rewrites if r.phase != "tidy")
         self._worked: dict[Hashable, _Choice] = {}
@@ -241,7 +241,7 @@ class Search(Rewriter):
         return self.mover.on_real_inputs(node, anywhere=False).outputs
 
     def _price(self, node: Node) -> Price | None:
-        return price(node, self._judge, self._own_op)
+        return price(node, self._checker, self._own_op)
 
     def _is_plain(self, node: Node, own: Price | None) -> bool:
         """Whether there is nothing to decide."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from opfit.analysis.work import byte_count
-from opfit.graph.ir import OPAQUE, Graph, Node, Value
+from opfit.ir.graph import OPAQUE, Graph, Node, Value
 from opfit.partition.levels import ACCELERATOR, Producers, Ranges
 from opfit.partition.mincut import SINK, SOURCE, sink_side
 

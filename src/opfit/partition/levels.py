@@ -10,8 +10,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from opfit.analysis.work import macs
-from opfit.graph.ir import Node
-from opfit.graph.schemas import RESHAPES
+from opfit.ir.graph import Node
+from opfit.ir.schemas import RESHAPES
 
 HOST, ACCELERATOR = 0, 1
 SMALL_SHARE = 0.01

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, TypeAlias
 
-from opfit.graph.ir import OPAQUE, Graph, Node, Value
+from opfit.ir.graph import OPAQUE, Graph, Node, Value
 from opfit.partition.borders import assign_levels
 from opfit.partition.levels import ACCELERATOR, HOST, Ranges, level_ranges
 from opfit.results.placement import Device

@@ -7,13 +7,13 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from opfit.analysis.work import byte_count, macs
-from opfit.graph.ir import Node, Value
-from opfit.graph.types import type_name
+from opfit.ir.graph import Node, Value
+from opfit.ir.types import type_name
 from opfit.partition.stages import Stage
 from opfit.results.placement import NodeRecord, Placement, StageSummary
 
 if TYPE_CHECKING:
-    from opfit.targets.judge import Assessment
+    from opfit.targets.legality import Assessment
 
 _MAX_TENSORS_SHOWN = 8
 

@@ -7,15 +7,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from opfit.graph.ir import FLOATS, Array, Graph, Value
-from opfit.graph.schemas import RESHAPES
+from opfit.evaluate.metrics import cosine, decibels, slice_groups, sqnr
+from opfit.ir.graph import FLOATS, Array, Graph, Value
+from opfit.ir.schemas import RESHAPES
 from opfit.partition.stages import Stage
-from opfit.quantize.emulation import Emulation
-from opfit.quantize.layers import Layer
-from opfit.quantize.network import Compute, Feeds, Network
+from opfit.quantize.simulate.layers import Layer
+from opfit.quantize.simulate.network import Compute, Feeds, Network
+from opfit.quantize.simulate.simulation import Simulation
 from opfit.results.quantization import LayerError, OutputAccuracy
 from opfit.targets.schemes import Scheme
-from opfit.verify.compare import cosine, decibels, slice_groups, sqnr
 
 Metric: TypeAlias = Callable[[Mapping[str, Array], Mapping[str, Array]], float]
 """The user's own measure of one sample, from the float outputs and the quantized ones."""
@@ -84,16 +84,16 @@ class Yardstick:
     def stack(self, results: Sequence[Feeds]) -> dict[str, Array]:
         return {name: np.stack([result[name] for result in results]) for name in self._names}
 
-    def completed(self, outputs: Sequence[Feeds], emulation: Emulation) -> Sequence[Feeds]:
+    def completed(self, outputs: Sequence[Feeds], simulation: Simulation) -> Sequence[Feeds]:
         """A run's outputs, with those of the watched tensors that only an emulation shows."""
         if all(name in each for each in outputs for name in self._names):
             return outputs
-        runs = (self.run(emulation.network, emulation.compute, x) for x in self.samples)
+        runs = (self.run(simulation.network, simulation.compute, x) for x in self.samples)
         return [{**emulated, **given} for emulated, given in zip(runs, outputs)]
 
-    def worst(self, emulation: Emulation) -> float:
+    def worst(self, simulation: Simulation) -> float:
         """The lowest ratio of any output or part."""
-        results = [self.run(emulation.network, emulation.compute, x) for x in self.samples]
+        results = [self.run(simulation.network, simulation.compute, x) for x in self.samples]
         return min((output.sqnr for output in self.outputs(results, 0)), default=np.inf)
 
     def outputs(self, results: Sequence[Feeds], floor: float) -> list[OutputAccuracy]:
@@ -148,9 +148,9 @@ def _parts(stacked: Array) -> Iterator[tuple[str, Any]]:
                 yield str(group), (*[slice(None)] * axis, group.indices)
 
 
-def layer_errors(emulation: Emulation, samples: Sequence[Feeds]) -> dict[Layer, LayerError]:
+def layer_errors(simulation: Simulation, samples: Sequence[Feeds]) -> dict[Layer, LayerError]:
     """Each layer's own error and its accumulated error, on a few samples."""
-    network = emulation.network
+    network = simulation.network
     powers = {
         layer: np.zeros(3)
         for layer in network.layers
@@ -161,11 +161,11 @@ def layer_errors(emulation: Emulation, samples: Sequence[Feeds]) -> dict[Layer, 
         for step in network.steps:
             inputs = [exact[value] for value in step.inputs]
             network.advance(step, exact, network.exact)
-            network.advance(step, emulated, emulation.compute)
+            network.advance(step, emulated, simulation.compute)
             if isinstance(step, Layer) and step in powers:
                 y = step.outputs[0]
-                tensors = (exact[y], emulation.alone(step, inputs)[0], emulated[y])
-                reference, *results = (emulation.calibration.ranges.as_read(y, x) for x in tensors)
+                tensors = (exact[y], simulation.alone(step, inputs)[0], emulated[y])
+                reference, *results = (simulation.calibration.ranges.as_read(y, x) for x in tensors)
                 errors = [np.subtract(*_comparable(reference, result)) for result in results]
                 powers[step] += [_power(x) for x in (reference[np.isfinite(reference)], *errors)]
     return {
@@ -174,7 +174,7 @@ def layer_errors(emulation: Emulation, samples: Sequence[Feeds]) -> dict[Layer, 
             op=layer.op,
             stage=layer.stage,
             tensor=network.graphs[layer.stage].names[layer.outputs[0]],
-            precision=emulation.rung(layer).precision,
+            precision=simulation.precision(layer).name,
             own_sqnr=decibels(float(signal), float(own_noise)),
             accumulated_sqnr=decibels(float(signal), float(noise)),
             macs=layer.macs,

@@ -9,17 +9,17 @@ from functools import partial
 
 import numpy as np
 
-from opfit.graph.builder import Builder, rebuild
-from opfit.graph.ir import FLOAT32, FLOATS, Graph, Node, Value
-from opfit.graph.runtime import RunError
-from opfit.graph.schemas import RESHAPES
+from opfit.ir.builder import Builder, rebuild
+from opfit.ir.graph import FLOAT32, FLOATS, Graph, Node, Value
+from opfit.ir.schemas import RESHAPES
 from opfit.quantize.accuracy import split_samples
-from opfit.quantize.ladder import Rung, scheme_of
 from opfit.quantize.masks import HUGE_FILL, TAME_MASKS, find_masks, tame_masks
-from opfit.quantize.network import Feeds
+from opfit.quantize.simulate.network import Feeds
+from opfit.quantize.simulate.precision_levels import PrecisionLevel, scheme_of
 from opfit.results.fit import Exactness
-from opfit.targets.judge import Judge
-from opfit.verify.execution import Runner
+from opfit.runtime.runner import Runner
+from opfit.session import RunError
+from opfit.targets.legality import LegalityChecker
 
 PRESCALE_NORMS, SPLIT_OUTPUTS = "prescale-norm", "split-unlike-outputs"
 CONDITIONING: Mapping[str, tuple[str, Exactness, str | None]] = {
@@ -49,10 +49,13 @@ class Conditioned:
 
 
 def condition(
-    graph: Graph, judge: Judge, samples: Sequence[Feeds] | None, skip: Collection[str] = ()
+    graph: Graph,
+    checker: LegalityChecker,
+    samples: Sequence[Feeds] | None,
+    skip: Collection[str] = (),
 ) -> Conditioned:
     """Without samples, only masks are mended, and only for a float precision."""
-    scheme = scheme_of(judge)
+    scheme = scheme_of(checker)
     if scheme is None or (scheme.needs_calibration and not samples):
         return Conditioned(graph, {})
     masks = [] if TAME_MASKS in skip else find_masks(graph)
@@ -60,7 +63,9 @@ def condition(
     joins = [] if SPLIT_OUTPUTS in skip else joins
     norms = []
     if scheme.activations.type == "float16" and PRESCALE_NORMS not in skip:
-        norms = [n for n in graph.nodes if _is_norm(n) and not Rung(judge, scheme).takes(n)]
+        norms = [
+            n for n in graph.nodes if _is_norm(n) and not PrecisionLevel(checker, scheme).takes(n)
+        ]
 
     watched = [value for mask in masks for value in mask.logits] + [node.x for node in norms]
     watched += [value for chain in joins for value in chain[-1].activations]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from opfit.graph.ir import FLOAT32, FLOATS, Constant, Graph, Node, Origin, Value
-from opfit.graph.types import code_of
+from opfit.ir.graph import FLOAT32, FLOATS, Constant, Graph, Node, Origin, Value
+from opfit.ir.types import code_of
 
 
 def detach(graph: Graph) -> Graph:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opfit.graph.ir import FLOATS, Graph, Node, Value
-from opfit.graph.schemas import RESHAPES
+from opfit.ir.graph import FLOATS, Graph, Node, Value
+from opfit.ir.schemas import RESHAPES
 
 TAME_MASKS = "tame-mask"
 HUGE_FILL = 1e4

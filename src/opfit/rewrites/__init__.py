@@ -9,46 +9,26 @@ from opfit.rewrites.base import Declined, Rewrite, require, rewrite
 
 __all__ = ["Declined", "Rewrite", "catalogue", "require", "rewrite"]
 
-# Of two chains that cost the same, the search takes the one from the earlier family.
-FAMILIES = (
-    *(
-        "tidying",
-        "raising",
-        "masks",
-        "widening",
-        "fusions",
-        "layout",
-        "products",
-        "narrowing",
-        "images",
-    ),
-    *(
-        "convolutions",
-        "upsampling",
-        "pooling",
-        "resizing",
-        "normalizations",
-        "reductions",
-        "activations",
-    ),
-    *(
-        "arithmetic",
-        "functions",
-        "slicing",
-        "indexing",
-        "addressing",
-        "sampling",
-        "recurrent",
-        "quantized",
-    ),
-    *("logic", "definitions"),
-    *("fused_layers", "fused_attention", "fused_decoding", "fused_quantized"),
-)
+_FAMILIES = {
+    "canonicalize": "no_ops",
+    "passes": "idioms masks float_types",
+    "fuse": "layers",
+    "layout": "propagation slice_hoisting images",
+    "decompose": "matmul convolutions conv_transpose pooling resize normalizations reductions "
+    "activations arithmetic transcendental slicing indexing dynamic_indexing grid_sample recurrent "
+    "quantized logic onnx_functions",
+    "decompose.contrib": "layers attention group_query_attention quantized",
+}
 
 
 @cache
 def catalogue() -> tuple[Rewrite, ...]:
-    """Every built-in rewrite, family by family."""
-    modules = [import_module(f"{__name__}.{family}") for family in FAMILIES]
-    found = (item for module in modules for item in vars(module).values())
-    return tuple(dict.fromkeys(item for item in found if isinstance(item, Rewrite)))
+    """Every built-in rewrite, in the order that they are tried: by family, then by source line."""
+    found: list[Rewrite] = []
+    for package, families in _FAMILIES.items():
+        for family in families.split():
+            module = import_module(f"{__name__}.{package}.{family}")
+            own = (item for item in vars(module).values() if isinstance(item, Rewrite))
+            own = (item for item in own if item.build.__module__ == module.__name__ or not item.ops)
+            found += sorted(own, key=lambda item: item.build.__code__.co_firstlineno)
+    return tuple(found)

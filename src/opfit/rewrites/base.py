@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from opfit import limits
-from opfit.graph.builder import Builder
-from opfit.graph.ir import FLOATS, Array, DType, Node, Value
-from opfit.graph.params import has_runtime_parameters
+from opfit.ir.builder import Builder
+from opfit.ir.graph import FLOATS, Array, DType, Node, Value
+from opfit.ir.params import has_runtime_parameters
 from opfit.results.fit import Exactness
 
 Phase: TypeAlias = Literal["open", "tidy", "fuse", "layout", "lower", "fallback"]

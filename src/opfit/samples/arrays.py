@@ -15,7 +15,7 @@ from typing import IO, Literal
 import numpy as np
 
 from opfit.errors import OpfitError
-from opfit.graph.ir import Array
+from opfit.ir.graph import Array
 
 SUFFIXES = frozenset({".npy", ".npz"})
 UNNAMED = "arr_0"

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from opfit.errors import OpfitError
-from opfit.graph.ir import FLOATS, OPAQUE, Array, DType, Value
+from opfit.ir.graph import FLOATS, OPAQUE, Array, DType, Value
 from opfit.samples.arrays import UNNAMED
 
 Shape = tuple[int, ...]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
 import numpy as np
 
 from opfit.errors import OpfitError, suggest
-from opfit.graph.ir import FLOATS, Array, Dim, Value
+from opfit.ir.graph import FLOATS, Array, Dim, Value
 
 if TYPE_CHECKING:
     from PIL.Image import Image

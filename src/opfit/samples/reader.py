@@ -14,7 +14,7 @@ from typing import Any, TypeAlias, overload
 import numpy as np
 
 from opfit.errors import OpfitError
-from opfit.graph.ir import Array, Value
+from opfit.ir.graph import Array, Value
 from opfit.samples import arrays, conform
 from opfit.samples.conform import Shape
 from opfit.samples.images import SUFFIXES as IMAGE_SUFFIXES

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from opfit.graph.ir import Array
+from opfit.ir.graph import Array
 
 
 def write_npz(path: Path, arrays: Mapping[str, Array]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from opfit.graph.ir import Node
+from opfit.ir.graph import Node
 from opfit.results.placement import Verdict
 from opfit.results.targets import Basis
 from opfit.targets.properties.reading import OPEN, Live, Open, Reader
@@ -17,7 +17,7 @@ NOT_PINNED = "a shape that is not pinned"
 
 
 @dataclass(frozen=True, slots=True)
-class Breach:
+class Violation:
     """A rule that a node breaks, or that it may break once its shapes are known."""
 
     rule: str
@@ -67,7 +67,7 @@ class Check:
         self._sentence = sentence(rule)
         self._source = str(target.sources[rule.source])
 
-    def breach(self, node: Node) -> Breach | None:
+    def violation(self, node: Node) -> Violation | None:
         applies = self._when.holds(node)
         if applies is False:
             return None
@@ -78,8 +78,8 @@ class Check:
         if applies is None or seen == NOT_PINNED:
             if rule.verdict in ("slow", "risky"):  # The node runs, whatever its shapes are.
                 return None
-            return Breach(self._sentence, NOT_PINNED, "unknown", self._source, rule.basis)
-        return Breach(
+            return Violation(self._sentence, NOT_PINNED, "unknown", self._source, rule.basis)
+        return Violation(
             self._sentence, seen, rule.verdict, self._source, rule.basis, rule.engine, rule.leave
         )
 

@@ -12,7 +12,7 @@ import msgspec
 import onnx
 
 from opfit.errors import OpfitError, suggest
-from opfit.graph.schemas import PARAMETERS, attribute_types
+from opfit.ir.schemas import PARAMETERS, attribute_types
 from opfit.targets.files import GUIDE, Table, mistake
 from opfit.targets.schema import Conditions, Operator, Precision, Rule, Scalar, Target
 from opfit.targets.schemes import builtin_schemes

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from opfit.errors import OpfitError
-from opfit.graph.load import Model
+from opfit.formats.onnx.load import Model
 
 
 @contextmanager

@@ -15,10 +15,10 @@ from typing import TypeAlias
 import numpy as np
 
 from opfit.analysis.work import macs
-from opfit.graph.builder import Builder, rebuild
-from opfit.graph.ir import Array, Graph, Namer, Node, Value
-from opfit.graph.runtime import RunError
-from opfit.verify.execution import Runnable, Runner, Tensors
+from opfit.ir.builder import Builder, rebuild
+from opfit.ir.graph import Array, Graph, Namer, Node, Value
+from opfit.runtime.runner import Runnable, Runner, Tensors
+from opfit.session import RunError
 from opfit.verify.outputs import as_array
 
 Jumps: TypeAlias = dict[str, Array | None]

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from opfit.graph.ir import Array
+from opfit.evaluate.metrics import difference, sqnr, worst_part
+from opfit.ir.graph import Array
 from opfit.results.verification import EXACT_DB, Outcome, OutputCheck
-from opfit.verify.compare import difference, sqnr, worst_part
 
 FLOAT_FLOOR, COARSE_FLOOR = 70.0, 40.0
 # What rounding leaves of a saturated Sigmoid or Tanh. Quiet parts are not held to less than this.
@@ -90,18 +90,18 @@ def check_output(
         excused = (error > 0) & (error <= _NOISE_MARGIN * np.maximum(noise, np.median(noise)))
         candidate, error = np.where(excused, reference, candidate), np.where(excused, 0, error)
         unsettled = np.count_nonzero(excused & (noise > np.abs(reference) * _amplitude(floor)))
-        if unsettled > size / 2 and _judge(reference, candidate, floor)[1] is None:
+        if unsettled > size / 2 and _rate(reference, candidate, floor)[1] is None:
             return OutputCheck(name, "unproven", detail="the original's is mostly rounding noise")
         if count := np.count_nonzero(excused):
             left_out.append(f"{count} of {size} values differ by the original's own rounding")
-    ratio, shortfall = _judge(reference, candidate, floor)
+    ratio, shortfall = _rate(reference, candidate, floor)
     outcome: Outcome = "mismatch" if shortfall else "match"
     return OutputCheck(
         name, outcome, ratio, float(error.max()), shortfall or _leaving_out(left_out)
     )
 
 
-def _judge(reference: Array, candidate: Array, floor: float) -> tuple[float, str | None]:
+def _rate(reference: Array, candidate: Array, floor: float) -> tuple[float, str | None]:
     """The ratio over the whole, and what falls short of the floor."""
     ratio = sqnr(reference, candidate)
     if ratio < floor:

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from opfit.analysis.input_roles import Role, role_of
 from opfit.analysis.work import elements, sizes
-from opfit.graph.ir import FLOATS, Array, DType, Graph, Value
-from opfit.graph.types import value_of_type
-from opfit.verify.roles import Role, role_of
+from opfit.ir.graph import FLOATS, Array, DType, Graph, Value
+from opfit.ir.types import value_of_type
 
 _SCALES = (1.0, 3.0, 0.3)
 _ZERO_SHARE, _OUTLIER_SHARE, _OUTLIER_GAIN = 0.05, 0.02, 6

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from opfit import limits
 from opfit.analysis.work import elements, macs
 from opfit.errors import OpfitError
-from opfit.graph.ir import Array, Graph
-from opfit.graph.runtime import RunError, Session
-from opfit.verify.execution import Tensors
+from opfit.ir.graph import Array, Graph
+from opfit.runtime.runner import Tensors
+from opfit.session import RunError, Session
 from opfit.verify.outputs import as_array, has_nan, why_uninformative
 from opfit.verify.probes import Prober, Style
 

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from opfit.graph.builder import Builder, rebuild
-from opfit.graph.ir import Graph, Node, Value
-from opfit.verify.compare import sqnr
-from opfit.verify.execution import Tensors
+from opfit.evaluate.metrics import sqnr
+from opfit.ir.builder import Builder, rebuild
+from opfit.ir.graph import Graph, Node, Value
+from opfit.runtime.runner import Tensors
 from opfit.verify.outputs import as_array
 
 # Two independent quantization noises add up to 3 dB more than one. The rest allows for chance.

@@ -8,12 +8,13 @@ from pathlib import Path
 from opfit import limits
 from opfit.analysis.work import byte_count
 from opfit.errors import OpfitError
-from opfit.graph.ir import BFLOAT16, FLOAT16, Array, Graph
-from opfit.graph.load import Model, load
-from opfit.graph.runtime import RunError
-from opfit.graph.schemas import split_op
+from opfit.formats.onnx.load import Model, load
+from opfit.ir.graph import BFLOAT16, FLOAT16, Array, Graph
+from opfit.ir.schemas import split_op
 from opfit.results.verification import OutputCheck, Verification
-from opfit.verify.execution import Runnable, Runner, Tensors
+from opfit.runtime.runner import Runnable, Runner, Tensors
+from opfit.session import RunError
+from opfit.verify.baseline import Baseline
 from opfit.verify.jitter import Jumps, jumps
 from opfit.verify.outputs import (
     COARSE_FLOOR,
@@ -21,7 +22,6 @@ from opfit.verify.outputs import (
 )
 from opfit.verify.probes import Prober
 from opfit.verify.references import References, gather
-from opfit.verify.standard import Standard
 from opfit.verify.unrounded import has_pairs, is_within_noise, unrounded
 
 _QUANTIZED_MARKS = ("Quantize", "Dequantize", "QLinear", "Integer", "NBits", "QGemm", "QAttention")
@@ -42,7 +42,7 @@ class Verifier:
         self.floor = _floor(graph)
         self._runner = Runner(graph)
         self._pinned = model.pinned_values
-        self._names = [*graph.outputs, *self._runner.stand_ins.compared]
+        self._names = [*graph.outputs, *self._runner.custom_ops.compared]
         self._notes = list(model.notes)
         self.computed: Tensors = {}
         """What the stages that were compared last made of the first feed."""
@@ -144,7 +144,7 @@ class Verifier:
     def _gather(
         self, model: Runnable, graph: Graph, samples: Sequence[Mapping[str, Array]]
     ) -> References:
-        prober = Prober(graph, {**graph.inputs, **self._runner.stand_ins.fed})
+        prober = Prober(graph, {**graph.inputs, **self._runner.custom_ops.fed})
         with self._runner.session(model) as session:
             return gather(session, graph, prober, samples, self._pinned)
 
@@ -152,20 +152,20 @@ class Verifier:
         feeds = [feed | self._pinned for feed in self._found.feeds]
         return self._runner.run(stages, feeds, dict.fromkeys(self._names), first)
 
-    def _standard_of(self, graph: Graph, floor: float) -> Standard:
+    def _standard_of(self, graph: Graph, floor: float) -> Baseline:
         return self._standard(graph, graph, self._run([graph]), floor)
 
     def _standard(
         self, model: Runnable, graph: Graph, outputs: list[Tensors], floor: float
-    ) -> Standard:
+    ) -> Baseline:
         def jumps_on(index: int) -> Jumps:
             feed = self._found.feeds[index] | self._pinned
             return jumps(self._runner, model, graph, feed, self._names, floor)
 
-        return Standard(outputs, self._found.samples, floor, jumps_on)
+        return Baseline(outputs, self._found.samples, floor, jumps_on)
 
     def _limitations(self, given: int) -> Iterator[str]:
-        if nodes := self._runner.stand_ins.nodes:
+        if nodes := self._runner.custom_ops.nodes:
             shown = ", ".join(f"{node.name!r} ({node.op})" for node in nodes[:_MAX_NAMES_SHOWN])
             more = f" and {len(nodes) - _MAX_NAMES_SHOWN} more" * (len(nodes) > _MAX_NAMES_SHOWN)
             yield (

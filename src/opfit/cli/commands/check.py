@@ -7,7 +7,7 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from opfit.check import check, judges_for
+from opfit.api.check import check, checkers_for
 from opfit.cli.batch import Outcome, check_each
 from opfit.cli.console import Console
 from opfit.cli.failures import problem
@@ -50,7 +50,7 @@ def execute(options: Namespace, console: Console) -> Status:
 def _outcomes(options: Namespace, console: Console) -> list[Outcome]:
     if len(options.models) == 1:
         return [_check(options, options.models[0])]
-    judges_for(options.target, options.precision, options.deny)  # A mistake here is no model's.
+    checkers_for(options.target, options.precision, options.deny)  # A mistake here is no model's.
     return check_each(partial(_check, options), options.models, console.progress)
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from argparse import Namespace
 
+from opfit.api.extract import extract
 from opfit.cli.console import Console
 from opfit.cli.inputs import pinning
 from opfit.cli.status import Status
-from opfit.extract import extract
 from opfit.report.document import Paragraph, Span
 from opfit.report.units import byte_size
 

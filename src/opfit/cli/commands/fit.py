@@ -8,12 +8,12 @@ from collections.abc import Iterator
 
 from msgspec.structs import asdict
 
+from opfit.api.fit import fit
 from opfit.cli.console import Console
 from opfit.cli.gates import failed_gates, gate_blocks
 from opfit.cli.inputs import pinning
 from opfit.cli.status import Status
 from opfit.errors import OpfitError
-from opfit.fit import fit
 from opfit.report.document import Block, Command
 from opfit.report.fit_summary import next_step, summary
 from opfit.report.json import FitReport

@@ -10,9 +10,9 @@ from msgspec import Struct
 from opfit.cli.console import Console
 from opfit.cli.status import Status
 from opfit.errors import OpfitError, suggest
-from opfit.graph.schemas import schema
+from opfit.ir.schemas import schema
 from opfit.quantize.conditioning import CONDITIONING
-from opfit.quantize.quantizer import CORRECTIONS
+from opfit.quantize.driver import CORRECTIONS
 from opfit.report.document import Block, Command, Facts, Items, Paragraph, Span, Text, names
 from opfit.report.units import some
 from opfit.rewrites import catalogue

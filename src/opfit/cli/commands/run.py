@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
+from opfit.api.run import run
 from opfit.cli.console import Console
 from opfit.cli.inputs import images
 from opfit.cli.status import Status
@@ -18,7 +19,6 @@ from opfit.report.accuracy import dump_comparison
 from opfit.report.document import Block, Heading, Paragraph, Span, Table
 from opfit.report.units import counted
 from opfit.results.run import RunResult
-from opfit.run import run
 from opfit.samples.reader import read_samples
 
 
@@ -59,7 +59,7 @@ def execute(options: Namespace, console: Console) -> Status:
 
 
 def _compare(options: Namespace, console: Console) -> Status:
-    from opfit.quantize.dump import compare_dump
+    from opfit.quantize.board_dump import compare_dump
 
     if options.output or options.float:
         raise OpfitError("--compare only compares.", "Leave out -o and --float.")

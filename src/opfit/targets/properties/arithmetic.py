@@ -6,7 +6,7 @@ import math
 import re
 from collections import Counter
 
-from opfit.graph.ir import Node
+from opfit.ir.graph import Node
 from opfit.targets.properties.reading import Live, is_constant, rank, reads, size
 
 _GATES = {"GRU": ("sigmoid", "tanh"), "LSTM": ("sigmoid", "tanh", "tanh"), "RNN": ("tanh",)}

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from opfit.graph import params
-from opfit.graph.ir import Node
-from opfit.graph.schemas import REDUCTIONS
-from opfit.graph.spelling import FLATTENS
+from opfit.ir import params
+from opfit.ir.graph import Node
+from opfit.ir.opsets import FLATTENS
+from opfit.ir.schemas import REDUCTIONS
 from opfit.targets.properties.reading import Open, attribute, rank, reads, size, sizes_or_open
 
 _TO_THE_END = ("LayerNormalization", "RMSNormalization")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from opfit.graph.ir import Node, Value
-from opfit.graph.types import type_name
+from opfit.ir.graph import Node, Value
+from opfit.ir.types import type_name
 from opfit.targets.properties.reading import Live, is_constant, rank, reads
 
 

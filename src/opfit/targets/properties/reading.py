@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
-from opfit.analysis.pending import is_pending
-from opfit.graph.ir import Node, Value
-from opfit.graph.schemas import PARAMETERS, schema
+from opfit.analysis.shape_arithmetic import is_pending
+from opfit.ir.graph import Node, Value
+from opfit.ir.schemas import PARAMETERS, schema
 from opfit.targets.schema import Scalar
 
 Reading: TypeAlias = Scalar | tuple[Scalar, ...] | None

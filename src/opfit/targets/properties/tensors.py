@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from opfit.analysis.bounds import bounds
-from opfit.analysis.pending import is_pending
-from opfit.graph.ir import INT64, OPAQUE, Node, Value
-from opfit.graph.schemas import COMPARISONS, PARAMETERS
-from opfit.graph.types import type_name
+from opfit.analysis.shape_arithmetic import is_pending
+from opfit.ir.graph import INT64, OPAQUE, Node, Value
+from opfit.ir.schemas import COMPARISONS, PARAMETERS
+from opfit.ir.types import type_name
 from opfit.targets.properties.reading import OPEN, Open, is_constant, rank, reads, reads_any, size
 
 _INDEX_INPUTS: dict[str, tuple[int, ...]] = {

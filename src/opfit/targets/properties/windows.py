@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from opfit.graph import params
-from opfit.graph.ir import Node
-from opfit.graph.schemas import GLOBAL_POOLS
+from opfit.ir import params
+from opfit.ir.graph import Node
+from opfit.ir.schemas import GLOBAL_POOLS
 from opfit.targets.properties.reading import rank, reads, size
 from opfit.targets.properties.tensors import second_input
 

@@ -1,0 +1,115 @@
+"""Running the stages of a folder that `fit` wrote."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opfit.errors import OpfitError
+from opfit.folder.plan import declared_inputs, read_plan
+from opfit.formats.onnx.source import open_model
+from opfit.ir.graph import Array
+from opfit.progress import Progress, silent
+from opfit.results.run import RunResult
+from opfit.runtime.runner import session_of
+from opfit.samples.images import ImageOptions
+from opfit.samples.reader import SamplesLike, read_samples
+from opfit.samples.writing import write_npz
+from opfit.session import RunError
+from opfit.verify.outputs import as_array
+
+
+def run(
+    directory: str | os.PathLike[str],
+    inputs: SamplesLike,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    images: ImageOptions | None = None,
+    quantized: bool = True,
+    progress: Progress = silent,
+) -> RunResult:
+    """Run the plan in onnxruntime, and save the outputs as an .npz file if `output` names one.
+
+    A stage's quantized twin runs in its place, unless `quantized` is false.
+    """
+    folder = Path(directory)
+    plan = read_plan(folder)
+    samples = read_samples(inputs, declared_inputs(plan), images)
+    files = [(quantized and stage.quantized) or stage.file for stage in plan.stages]
+    if output is not None:
+        _require_free(Path(output), inputs)
+    sessions = []
+    for file in files:
+        with _blaming(f"Cannot load {file!r}", "Fit the model again."):
+            sessions.append(session_of(open_model(folder / file)))
+    results: dict[str, list[Any]] = {tensor.name: [] for tensor in plan.outputs}
+    given = {name for session in sessions for name in session.output_names}
+    if missing := [name for name in results if name not in given]:
+        raise OpfitError(f"No stage gives the output {missing[0]!r}.", "Fit the model again.")
+    for index, tensors in enumerate(samples):
+        progress("Running", index, len(samples))
+        for file, session in zip(files, sessions):
+            with _blaming(f"{file!r} fails on sample {index}", "Check that sample's values."):
+                tensors.update(session.run(tensors))
+        for name, collected in results.items():
+            collected.append(tensors[name])
+    outputs = {name: _stack(all_) if samples.stacked else all_[0] for name, all_ in results.items()}
+    if output is not None:
+        _save(Path(output), outputs)
+    return RunResult(
+        outputs=outputs,
+        samples=len(samples),
+        stacked=samples.stacked,
+        target=plan.target,
+        precision=plan.precision,
+        files=tuple(files),
+        quantized=files != [stage.file for stage in plan.stages],
+    )
+
+
+@contextmanager
+def _blaming(what: str, next_step: str) -> Iterator[None]:
+    try:
+        yield
+    except RunError as error:
+        raise OpfitError(f"{what}: {error}", next_step) from None
+
+
+def _stack(values: Sequence[Any]) -> Array | list[Any]:
+    is_regular = all(isinstance(v, np.ndarray) and v.shape == values[0].shape for v in values)
+    return np.stack(values) if is_regular else list(values)
+
+
+def _require_free(output: Path, inputs: SamplesLike) -> None:
+    """Only an earlier result may be replaced: never the samples, a model or a plan."""
+    if not output.exists():
+        return
+    if isinstance(inputs, str | os.PathLike) and output.samefile(inputs):
+        raise OpfitError(f"{str(output)!r} holds the inputs.", "Name another file with -o.")
+    if output.is_dir() or output.suffix != ".npz":
+        raise OpfitError(f"{str(output)!r} exists, and is no .npz.", "Name another file with -o.")
+
+
+def _save(path: Path, outputs: Mapping[str, Any]) -> None:
+    """The file appears whole or not at all. The entries of a list are NAME/0, NAME/1 and so on."""
+    arrays: dict[str, Array] = {}
+    for name, value in outputs.items():
+        if isinstance(value, list):
+            arrays |= {f"{name}/{index}": as_array(item) for index, item in enumerate(value)}
+        else:
+            arrays[name] = as_array(value)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".opfit-", dir=path.parent) as folder:
+            write_npz(written := Path(folder, "outputs.npz"), arrays)
+            written.replace(path)
+    except OSError as error:
+        raise OpfitError(
+            f"Cannot write {str(path)!r}: {error.strerror}.", "Name another file with -o."
+        ) from None

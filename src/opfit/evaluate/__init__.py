@@ -1,0 +1,1 @@
+"""What the user reads in an output, and how good it is."""

@@ -1,1 +1,0 @@
-"""The steps that `fit` strings together."""

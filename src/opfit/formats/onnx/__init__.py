@@ -1,0 +1,1 @@
+"""Importing ONNX files as graphs, and exporting graphs as ONNX files."""

@@ -1,0 +1,1 @@
+"""The graph: its types, and how nodes are built, folded and serialized."""

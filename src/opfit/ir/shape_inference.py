@@ -1,0 +1,112 @@
+"""The types and shapes of a node's outputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from opfit.ir.graph import OPAQUE, Body, Value
+from opfit.ir.schemas import OPSET, schema
+from opfit.ir.serialize import single_node_model
+from opfit.ir.types import value_of_type
+
+_MAX_SHAPE_DATA = 64
+_MAX_REMEMBERED = 50_000
+_remembered: dict[Hashable, list[Value]] = {}
+
+
+class ShapeError(ValueError):
+    """The operator does not take these inputs."""
+
+
+def infer(
+    op: str, inputs: Sequence[Value | None], attrs: Mapping[str, Any], count: int
+) -> list[Value]:
+    """New values for the outputs. Whatever cannot be worked out stays unknown."""
+    x = inputs[0] if inputs else None
+    if op == "Reshape" and x and x.static and min(shape := attrs.get("shape", (0,)), default=1) > 0:
+        if math.prod(shape) != x.size:
+            raise ShapeError(f"cannot reshape {list(x.shape)} to {list(shape)}")
+        return [Value(x.dtype, shape)]
+    key = (op, count, frozen(attrs), *map(_type_key, inputs))
+    outputs = _remembered.get(key)
+    if outputs is None:
+        if len(_remembered) > _MAX_REMEMBERED:
+            _remembered.clear()
+        outputs = _remembered[key] = _ask_onnx(op, inputs, attrs, count)
+    return [output.twin() for output in outputs]
+
+
+def frozen(attrs: Mapping[str, Any]) -> Hashable:
+    """Attributes as a dictionary key."""
+    return tuple(
+        (name, value.SerializeToString() if isinstance(value, onnx.AttributeProto) else value)
+        for name, value in attrs.items()
+    )
+
+
+def _may_set_a_shape(value: Value) -> bool:
+    """Whether a constant could be a shape, a count or a bound. Weights are never looked at."""
+    if not value.constant or value.size > _MAX_SHAPE_DATA:
+        return False
+    return value.rank == 0 or (value.rank == 1 and (value.dtype.kind == "i" or value.size == 1))
+
+
+def _type_key(value: Value | None) -> Hashable:
+    if value is None:
+        return None
+    if value.opaque_type:
+        return value.opaque_type.SerializeToString()
+    return value.dtype, value.dims, value.data.tobytes() if _may_set_a_shape(value) else None
+
+
+def _ask_onnx(
+    op: str, inputs: Sequence[Value | None], attrs: Mapping[str, Any], count: int
+) -> list[Value]:
+    unknown = [Value(OPAQUE, None) for _ in range(count)]
+    defined = schema(op)
+    if defined is None or any(isinstance(value, Body) for value in attrs.values()):
+        return unknown
+    if any(value and value.dtype == OPAQUE and not value.opaque_type for value in inputs):
+        return unknown
+    model = single_node_model(op, inputs, attrs, count, inline=_may_set_a_shape)
+    node = model.graph.node[0]
+    try:
+        if defined.has_type_and_shape_inference_function:
+            types = onnx.shape_inference.infer_node_outputs(
+                defined,
+                node,
+                {entry.name: entry.type for entry in model.graph.input},
+                {entry.name: entry for entry in model.graph.initializer},
+                opset_imports=[onnx.helper.make_opsetid("", OPSET)],
+            )
+        else:  # Only the whole-model call looks into an operator's function body.
+            defaults = (a.default_value for a in defined.attributes.values() if a.name not in attrs)
+            node.attribute.extend(default for default in defaults if default.type)
+            inferred = onnx.shape_inference.infer_shapes(model, strict_mode=True)
+            types = {entry.name: entry.type for entry in inferred.graph.output}
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+        raise ShapeError(str(error).rpartition("Error] ")[2].splitlines()[0]) from None
+    outputs = [value_of_type(types.get(name, onnx.TypeProto())) for name in node.output]
+    return _amend(op, inputs, attrs, outputs)
+
+
+def _amend(
+    op: str, inputs: Sequence[Value | None], attrs: Mapping[str, Any], outputs: list[Value]
+) -> list[Value]:
+    """Add what ONNX's inference leaves out, and follow onnxruntime where the two round apart."""
+    x, y = (inputs[0] if inputs else None), outputs[0]
+    if x is None or x.dims is None:
+        return outputs
+    if op == "Resize" and x.static and attrs.get("scales") and not attrs.get("axes"):
+        sizes = np.array(x.shape, np.float32) * np.array(attrs["scales"], np.float32)
+        return [Value(y.dtype, sizes.astype(int).tolist())]
+    if y.dims is None and op in ("GroupNormalization", "MeanVarianceNormalization"):
+        return [x.twin("")]
+    if y.dims is None and op in ("Slice", "Pad", "Tile", "Resize"):
+        return [Value(y.dtype, [None] * x.rank)]
+    return outputs

@@ -1,0 +1,1 @@
+"""The passes of `fit`, and the driver that runs and verifies them."""

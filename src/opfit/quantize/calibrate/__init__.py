@@ -1,0 +1,1 @@
+"""From samples to the range and the encoding of every tensor."""

@@ -1,0 +1,179 @@
+"""From samples to the encoding of every tensor and the rounded form of every constant."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from opfit.ir.graph import FLOAT32, Array, Value
+from opfit.quantize.calibrate.observers import Hessian
+from opfit.quantize.calibrate.ranges import RangeMargin, RangeMethod, Ranges
+from opfit.quantize.qdq.encoding import Encoding, dtype_for, encode_constant, encode_range
+from opfit.quantize.qdq.imported import encoding_of, imported_encoding
+from opfit.quantize.simulate.layers import Layer
+from opfit.quantize.simulate.network import Feeds, Network
+from opfit.quantize.simulate.precision_levels import PrecisionLevel
+from opfit.quantize.weights.gptq import gptq, mean_shift
+from opfit.targets.schemes import Format, Scheme
+
+COMPENSATE, CORRECT_BIAS = "compensate-rounding", "correct-bias"
+_WORTH_TELLING = 0.1  # Of the weights' norm: filters that carry nothing lose nothing.
+_COARSE = ("uint8", "int8", "bfloat16")
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """A constant as the device holds it."""
+
+    data: Array
+    encoding: Encoding | None
+    """None for float32."""
+
+
+class Calibration:
+    """Watches float runs, then answers for any scheme. No answer depends on another layer's."""
+
+    def __init__(
+        self,
+        network: Network,
+        method: RangeMethod,
+        skip: Collection[str],
+        margins: Mapping[str, RangeMargin],
+    ) -> None:
+        self.network = network
+        self.widened: set[tuple[Layer, str]] = set()
+        """The layers, with their precisions, whose weight scale had to grow for the bias to fit."""
+        self._skip = skip
+        self.ranges = Ranges(network, method, margins)
+        self._narrowings: dict[Value, float] = {}
+        self._hessians: dict[Layer, Hessian] = {}
+        self._encodings: dict[Value, dict[Format, Encoding]] = defaultdict(dict)
+        self._stored: dict[Layer, dict[str, dict[Value, Stored]]] = defaultdict(dict)
+
+    def observe(self, feeds: Feeds) -> None:
+        self.network.run(feeds, self._observe)
+
+    def _observe(self, layer: Layer, inputs: list[Array]) -> list[Array]:
+        outputs = self.network.exact(layer, inputs)
+        self.ranges.add(layer, inputs, outputs)
+        if (form := layer.linear) and form.has_patches:
+            if layer not in self._hessians:
+                self._hessians[layer] = Hessian(form)
+            self._hessians[layer].add(inputs[0])
+        return outputs
+
+    def encoding(self, value: Value, scheme: Scheme | None) -> Encoding | None:
+        """How a tensor that is computed at run time is rounded, if at all."""
+        if value not in self.network.sources:
+            return None
+        source = self.network.sources[value][1]
+        if scheme is None:
+            return self.network.imported.get(source)
+        known, form = self._encodings[source], scheme.activations
+        if form not in known:
+            narrowing = self._narrowings.get(source, 1) if form.bits == 8 else 1
+            known[form] = self.encode(source, scheme, narrowing)
+        return known[form]
+
+    def encode(self, source: Value, scheme: Scheme, narrowing: float) -> Encoding:
+        """The encoding for a range whose further end is moved in by a factor."""
+        form = scheme.activations
+        if source in self.network.imported or form.is_float:
+            return self.network.imported.get(source) or Encoding(dtype_for(form))
+        if fixed := scheme.output_ranges.get(self.network.sources[source][0].op):
+            return encode_range(form, *fixed)
+        low, high = self.ranges.choose(source, form.bits)
+        limit = max(-low, high) * narrowing
+        return encode_range(form, max(low, -limit), min(high, limit))
+
+    def narrow(self, source: Value, factor: float) -> None:
+        self._narrowings[source] = factor
+        self._encodings.pop(source, None)
+        for layer in self.network.layers:  # Their biases are in steps of their input's scale.
+            if layer.linear and self.network.sources[layer.linear.x][1] is source:
+                self._stored.pop(layer, None)
+
+    def stored(self, layer: Layer, precision: PrecisionLevel) -> dict[Value, Stored]:
+        """The layer's constants, rounded."""
+        known, scheme = self._stored[layer], precision.scheme
+        if scheme is None:
+            return {}
+        if precision.name not in known:
+            found = self._weights_and_bias(layer, precision.name, scheme)
+            for value in layer.constants:
+                if value not in found:
+                    data = self.network.interpreter.data(value)
+                    encoding = imported_encoding(value, scheme.activations) or encode_constant(
+                        scheme.activations, data
+                    )
+                    found[value] = Stored(encoding.rounded(data), encoding)
+            known[precision.name] = found
+        return known[precision.name]
+
+    def _weights_and_bias(
+        self, layer: Layer, precision: str, scheme: Scheme
+    ) -> dict[Value, Stored]:
+        data, form = self.network.interpreter.data, layer.linear
+        if form is None:
+            return {}
+        if form.is_norm and scheme.float_norm_parameters:
+            return {value: Stored(data(value), None) for value in layer.constants}
+        weights = data(form.weight)
+        format_ = scheme.activations if form.is_channel_scale else scheme.weights
+        if form.is_norm and scheme.norm_weights:
+            format_ = scheme.norm_weights
+        x = self.encoding(form.x, scheme)
+        assert x
+        imported = imported_encoding(form.weight, format_)
+        encoding = imported or encode_constant(format_, weights, form.weight_axis)
+        if form.bias and scheme.bias.startswith("int") and not imported:
+            # Half of the accumulator is left for the sum of products.
+            least = np.abs(data(form.bias)).ravel() / (
+                float(x.scale) * np.iinfo(scheme.bias).max / 2
+            )
+            least = least.reshape(-1, encoding.scale.size).max(axis=0)
+            if (least > encoding.scale).any():
+                coarsened = np.where(
+                    encoding.spread(least > encoding.scale, weights.ndim), weights, 0
+                )
+                if np.linalg.norm(coarsened) > _WORTH_TELLING * np.linalg.norm(weights):
+                    self.widened.add((layer, precision))
+                encoding = encode_constant(format_, weights, form.weight_axis, least)
+
+        hessian = self._hessians.get(layer) if not imported else None
+        if hessian and not hessian.finish():
+            hessian = None
+        corrects = bool(form.bias) and CORRECT_BIAS not in self._skip
+        if hessian and format_.type in _COARSE and COMPENSATE not in self._skip:
+            rounded = gptq(
+                form, weights, encoding, hessian, centred=corrects and not encoding.is_float
+            )
+        else:
+            rounded = encoding.rounded(weights)
+        found = {form.weight: Stored(rounded, encoding)}
+        if form.bias:
+            bias = data(form.bias)
+            if hessian and corrects:
+                bias = bias - mean_shift(form, rounded - weights, hessian).astype(FLOAT32)
+            bias_encoding = encoding_of(form.bias.producer) or _encode_bias(
+                bias, x, encoding, scheme
+            )
+            found[form.bias] = Stored(
+                bias_encoding.rounded(bias) if bias_encoding else bias, bias_encoding
+            )
+        return found
+
+
+def _encode_bias(bias: Array, x: Encoding, weights: Encoding, scheme: Scheme) -> Encoding | None:
+    if scheme.bias == "float32":
+        return None
+    if scheme.bias == "weights":
+        return encode_constant(scheme.weights, bias)
+    scale = np.asarray(x.scale * weights.scale)
+    if weights.axis is not None:
+        scale = np.resize(scale, bias.size)  # A ConvTranspose's groups share their scales.
+    axis = None if weights.axis is None else bias.ndim - 1
+    return Encoding(np.dtype(scheme.bias), scale, np.zeros(scale.shape, np.int64), axis)

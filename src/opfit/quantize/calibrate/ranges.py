@@ -1,0 +1,187 @@
+"""Choosing the range that a tensor's codes span."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from opfit.analysis.bounds import bounds
+from opfit.ir import params
+from opfit.ir.graph import FLOAT32, Array, Graph, Node, Value
+from opfit.ir.schemas import ELEMENTWISE, RESHAPES
+from opfit.quantize.calibrate.observers import Histogram
+from opfit.quantize.equalize.channel_scales import gate_floors
+from opfit.quantize.simulate.layers import Layer
+from opfit.quantize.simulate.network import Network
+
+RangeMethod: TypeAlias = Literal["mse", "minmax", "percentile"]
+Curve: TypeAlias = Callable[[Array], Array]
+
+_PERCENTILE_TAIL = 1e-5
+_FRACTIONS = 2 ** -np.linspace(0, 8, 129)
+_STEPS = 255
+_HEADROOM = 2.0
+_MAX_CURVE_NODES = 24
+_SURE_LOGIT = 5.0
+
+
+class RangeMargin(NamedTuple):
+    """How far a tensor may go beyond what the samples showed."""
+
+    below: float = 1
+    above: float = 1
+    """The factors by which the ends of its range are moved out."""
+    overshoot: float = 1
+    """Other inputs will be clipped as the samples are by a range that is this much narrower."""
+
+
+class Ranges:
+    """Watches the layers' outputs, then gives each a range."""
+
+    def __init__(
+        self, network: Network, method: RangeMethod, margins: Mapping[str, RangeMargin]
+    ) -> None:
+        self._network, self._method, self._margins = network, method, margins
+        self._floors = {v: f for g in network.graphs.values() for v, f in gate_floors(g).items()}
+        self._score_logits = _score_logits(network)
+        self._histograms: dict[Value, Histogram] = defaultdict(Histogram)
+        self._least_row_peaks: dict[Node, float] = {}
+        self._chosen: dict[tuple[Value, int], tuple[float, float]] = {}
+
+    def add(self, layer: Layer, inputs: list[Array], outputs: list[Array]) -> None:
+        for value, y in zip(layer.outputs, outputs):
+            if value.dtype == FLOAT32 and not layer.keeps_scale:
+                floor = self._floors.get(value)
+                self._histograms[value].add(y if floor is None else np.maximum(y, floor))
+        if layer.op == "Softmax" and inputs[0].size:
+            node = layer.nodes[0]
+            least = float(inputs[0].max(axis=params.axis(node)).min())
+            self._least_row_peaks[node] = min(self._least_row_peaks.get(node, least), least)
+
+    def never_varied(self, value: Value) -> bool:
+        return (
+            value in self._histograms
+            and self._histograms[value].low == self._histograms[value].high
+        )
+
+    def margin(self, value: Value) -> RangeMargin:
+        return self._margins.get(value.name, RangeMargin())
+
+    def choose(self, value: Value, bits: int) -> tuple[float, float]:
+        if (value, bits) not in self._chosen:
+            low, high = self._measured(value, bits)
+            # With 16 bits, rounding costs far less than one unforeseen value that is clipped.
+            below, above = (s if bits == 8 else s**3 for s in self.margin(value)[:2])
+            low, high = low * below, high * above
+            if value in self._score_logits and self._method == "mse":
+                high = max(high, _SURE_LOGIT)
+            nodes = self._network.sources[value][0].nodes
+            if len(nodes) > 1 and nodes[-1].op == "Clip":  # Fused, it is the range that clips.
+                limits = bounds(value)
+                low, high = max(low, limits.low), min(high, limits.high)
+            self._chosen[value, bits] = low, high
+        return self._chosen[value, bits]
+
+    def _measured(self, value: Value, bits: int) -> tuple[float, float]:
+        histogram = self._histograms[value]
+        low, high = histogram.low, histogram.high
+        if low > high:
+            return 0.0, 0.0
+        if self._method == "minmax":
+            return low, high
+        centres, counts = histogram.bins()
+        if self._method == "percentile":
+            below = np.cumsum(counts) / counts.sum()
+            first, last = np.searchsorted(below, [_PERCENTILE_TAIL, 1 - _PERCENTILE_TAIL])
+            return float(centres[first]), float(centres[last])
+        if bits > 8:
+            low, high = low * _HEADROOM, high * _HEADROOM
+        if (floor := self._softmax_floor(value, bits)) is not None:
+            return max(low, floor), high
+        if bits > 8:
+            return low, high
+        return _least_error(centres, counts, min(low, 0), max(high, 0), self._curve(value))
+
+    def as_read(self, value: Value, x: Array) -> Array:
+        """A tensor without what its readers ignore, and what its range may therefore leave out."""
+        if (floor := self._floors.get(value, self._softmax_floor(value, 8))) is not None:
+            return x.clip(min=floor)
+        return self._curve(value)(x)
+
+    def _past_views(self, value: Value) -> tuple[Graph, Value]:
+        graph = self._network.graphs[self._network.sources[value][0].stage]
+        while (reader := graph.sole_consumer(value)) and reader.op in (*RESHAPES, "Transpose"):
+            value = reader.y
+        return graph, value
+
+    def _softmax_floor(self, value: Value, bits: int) -> float | None:
+        """Far enough below a row's largest logit, all count for nothing: masked ones too."""
+        graph, logits = self._past_views(value)
+        reader = graph.sole_consumer(logits)
+        if reader is None or reader not in self._least_row_peaks:
+            return None
+        margin = math.log(2**bits * logits.shape[params.axis(reader)]) * bits / 8
+        return self._least_row_peaks[reader] - margin
+
+    def _curve(self, value: Value) -> Curve:
+        """The elementwise function through which alone a tensor is read, or else the identity."""
+        graph, x = self._past_views(value)
+        nodes: list[Node] = []
+        known, waiting = {x}, set(graph.consumers[x])
+        while waiting and len(nodes) < _MAX_CURVE_NODES and known.isdisjoint(graph.output_values):
+            node = min(waiting, key=lambda node: node.serial)
+            is_scalar = all(value in known or value.scalar is not None for value in node.operands)
+            if node.op not in ELEMENTWISE or not is_scalar or node.y.dtype != FLOAT32 or not x.rank:
+                break
+            nodes.append(node)
+            waiting.remove(node)
+            if not waiting:
+                shape, run = (1,) * (x.rank - 1) + (-1,), self._network.interpreter.run
+                return lambda points: run(nodes, {x: points.reshape(shape)})[nodes[-1].y].ravel()
+            known.add(node.y)
+            waiting.update(graph.consumers[node.y])
+        return lambda points: points
+
+
+def _score_logits(network: Network) -> set[Value]:
+    """What a Sigmoid turns into scores. The samples may have held nothing that scores high."""
+    found: set[Value] = set()
+    for layer in reversed(network.layers):
+        is_gate = any(reader.op == "Mul" for reader in network.readers.get(layer.outputs[0], ()))
+        passes_on = (layer.keeps_scale or layer.op == "Concat") and found.intersection(
+            layer.outputs
+        )
+        if passes_on or (layer.op == "Sigmoid" and not is_gate):
+            found.update(layer.inputs)
+    return found
+
+
+def _least_error(
+    centres: Array, counts: Array, low: float, high: float, curve: Curve
+) -> tuple[float, float]:
+    """The range with the least squared error, from clipping and rounding, after the curve."""
+
+    def through(x: Array) -> Array:
+        return np.nan_to_num(curve(x.astype(FLOAT32))).astype(np.float64)
+
+    lows, highs = np.append(low * _FRACTIONS, 0), np.append(high * _FRACTIONS, 0)
+    exact = through(centres)
+    nudge = np.maximum(np.abs(centres), 1e-30) / 64
+    slopes = (through(centres + nudge) - through(centres - nudge)) / (2 * nudge)
+    exposed = np.where(centres == 0, 0, counts * slopes**2)  # Zero is always held exactly.
+
+    def tail(limits: Array, is_beyond: Array) -> tuple[Array, Array]:
+        clipped = is_beyond * (exact - through(limits)[:, None]) ** 2
+        return clipped @ counts, is_beyond @ exposed
+
+    under, spared_under = tail(lows, centres < lows[:, None])
+    over, spared_over = tail(highs, centres > highs[:, None])
+    inside = np.maximum(exposed.sum() - spared_under[:, None] - spared_over, 0)
+    rounding = ((highs - lows[:, None]) / _STEPS) ** 2 / 12 * inside
+    errors = under[:, None] + over + rounding
+    best_low, best_high = np.unravel_index(errors.argmin(), errors.shape)
+    return float(lows[best_low]), float(highs[best_high])

@@ -1,0 +1,1 @@
+"""Float passes that make one scale suit all the channels of a tensor."""

@@ -1,0 +1,1 @@
+"""Choosing the layers to promote to a higher precision."""

@@ -1,0 +1,1 @@
+"""Encodings, and QuantizeLinear and DequantizeLinear pairs in and out."""

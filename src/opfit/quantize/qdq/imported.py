@@ -1,0 +1,73 @@
+"""Scales that a model already carries, as QuantizeLinear and DequantizeLinear nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from opfit.ir import params
+from opfit.ir.builder import Builder, rebuild
+from opfit.ir.graph import FLOAT32, Graph, Node, Value
+from opfit.quantize.qdq.encoding import Encoding, dtype_for
+from opfit.targets.schemes import Format
+
+
+def encoding_of(node: Node | None) -> Encoding | None:
+    """What a DequantizeLinear undoes, if that is one fixed scale, or one for each channel."""
+    if not node or node.op != "DequantizeLinear" or node["block_size"]:
+        return None
+    if node.x.dtype.kind not in "iu" or not all(v.constant for v in node.operands[1:]):
+        return None
+    scale, zero_point = node.operands[1].data, node.input(2)
+    shape = () if scale.size == 1 else scale.shape
+    zero = zero_point.data.astype(np.int64) if zero_point else np.zeros(shape, np.int64)
+    axis = params.axis(node) if shape else None
+    return Encoding(node.x.dtype, scale.astype(FLOAT32).reshape(shape), zero.reshape(shape), axis)
+
+
+def imported_encoding(weight: Value, form: Format) -> Encoding | None:
+    encoding = encoding_of(weight.producer)
+    return encoding and _with_sign_of(form, encoding)
+
+
+def _with_sign_of(form: Format, encoding: Encoding) -> Encoding:
+    """The same numbers in the format's type, if that is as wide."""
+    dtype = dtype_for(form)
+    if form.is_float or dtype.itemsize != encoding.dtype.itemsize:
+        return encoding
+    shift = np.iinfo(dtype).min - np.iinfo(encoding.dtype).min
+    return Encoding(dtype, encoding.scale, np.asarray(encoding.zero_point + shift), encoding.axis)
+
+
+def strip_pairs(graph: Graph, form: Format) -> tuple[Graph, dict[Value, Encoding]]:
+    """The graph without its pairs on activations, and the encodings that those gave."""
+    imported: dict[Value, Encoding] = {}
+    builder = Builder()
+
+    def replace(old: Node, node: Node) -> Sequence[Value] | None:
+        encoding = encoding_of(node)
+        quantize = encoding and node.x.made_by("QuantizeLinear")
+        if not encoding or not quantize or quantize.activations != [quantize.x]:
+            return None
+        if not all(
+            np.array_equal(a.data, b.data) for a, b in zip(node.operands[1:], quantize.operands[1:])
+        ):
+            return None
+        encoding = _with_sign_of(form, encoding)
+        earlier = old.x.producer
+        assert earlier
+        readers = graph.consumers[earlier.x]
+        value = quantize.x
+        is_shared = earlier.x in graph.output_values or any(r.op != quantize.op for r in readers)
+        if is_shared or not _same(imported.get(value, encoding), encoding):
+            builder.origin = node.origin
+            value = builder.op("Identity", value)
+        imported[value] = encoding
+        return [value]
+
+    return rebuild(graph, replace), imported
+
+
+def _same(a: Encoding, b: Encoding) -> bool:
+    return a.dtype == b.dtype and np.array_equal((a.scale, a.zero_point), (b.scale, b.zero_point))

@@ -1,0 +1,1 @@
+"""Running the stages layer by layer, in the device's arithmetic."""

@@ -1,0 +1,86 @@
+"""Running the network with each layer at a precision of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+from opfit.ir.graph import Array, Value
+from opfit.quantize.calibrate.calibration import Calibration, Stored
+from opfit.quantize.qdq.encoding import Encoding
+from opfit.quantize.simulate.layers import Layer
+from opfit.quantize.simulate.precision_levels import PrecisionLevel
+
+Levels: TypeAlias = Mapping[Layer, int]
+"""The layers that are raised, each with its place on the ladder of precisions."""
+
+
+class Simulation:
+    """A layer's weights, inputs and outputs all have its precision. Where it reads a layer of
+    another precision, the tensor is converted in between."""
+
+    def __init__(
+        self, calibration: Calibration, precisions: Sequence[PrecisionLevel], levels: Levels
+    ) -> None:
+        self.calibration, self.precisions = calibration, precisions
+        self.network = calibration.network
+        self.raised, self._levels = levels, dict(levels)
+        for value, (source, _) in self.network.sources.items():
+            if not source.nodes:  # An input comes in as fine as any of its readers wants it.
+                wanted = [levels.get(reader, 0) for reader in self.network.readers.get(value, ())]
+                self._levels[source] = max([self._levels.get(source, 0), *wanted])
+
+    def with_levels(self, levels: Levels) -> Simulation:
+        return Simulation(self.calibration, self.precisions, levels)
+
+    def narrow_shares(self) -> tuple[float, float]:
+        """The shares of the multiply-adds that have 8-bit weights, and 8-bit activations too."""
+        weights = both = total = 0
+        for layer in self.network.layers:
+            precision = self.precision(layer)
+            total += layer.macs
+            weights += layer.macs * (precision.factor_bits(layer) == 8)
+            both += layer.macs * (precision.activation_bits == 8)
+        if not total:
+            return (float(self.precisions[0].activation_bits == 8),) * 2
+        return weights / total, both / total
+
+    def level(self, layer: Layer) -> int:
+        return self._levels.get(self.network.owner(layer), 0)
+
+    def precision(self, layer: Layer) -> PrecisionLevel:
+        return self.precisions[self.level(layer)]
+
+    def encoding(self, layer: Layer, value: Value) -> Encoding | None:
+        """How a layer holds one of its inputs or outputs."""
+        return self.calibration.encoding(value, self.precision(layer).scheme)
+
+    def conversion(self, layer: Layer, value: Value) -> Encoding | None:
+        """The encoding that a layer converts an input to, where it arrives in another."""
+        if not layer.nodes or value not in self.network.sources:
+            return None
+        wanted = self.encoding(layer, value)
+        return None if wanted is self.encoding(self.network.sources[value][0], value) else wanted
+
+    def stored(self, layer: Layer) -> dict[Value, Stored]:
+        return self.calibration.stored(layer, self.precision(layer))
+
+    def compute(self, layer: Layer, inputs: list[Array]) -> list[Array]:
+        inputs = [rounded(x, self.conversion(layer, v)) for v, x in zip(layer.inputs, inputs)]
+        return self._on_converted(layer, inputs)
+
+    def alone(self, layer: Layer, exact_inputs: list[Array]) -> list[Array]:
+        """A layer's outputs, as if nothing before it had been rounded."""
+        inputs = [rounded(x, self.encoding(layer, v)) for v, x in zip(layer.inputs, exact_inputs)]
+        return self._on_converted(layer, inputs)
+
+    def _on_converted(self, layer: Layer, inputs: list[Array]) -> list[Array]:
+        constants = {value: stored.data for value, stored in self.stored(layer).items()}
+        outputs = self.network.exact(layer, inputs, constants)
+        if layer.keeps_scale:
+            return outputs
+        return [rounded(y, self.encoding(layer, v)) for v, y in zip(layer.outputs, outputs)]
+
+
+def rounded(x: Array, encoding: Encoding | None) -> Array:
+    return encoding.rounded(x) if encoding else x

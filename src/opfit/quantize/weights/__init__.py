@@ -1,0 +1,1 @@
+"""Layers with weights, and how those are rounded."""

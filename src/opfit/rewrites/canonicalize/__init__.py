@@ -1,0 +1,1 @@
+"""One form for each computation, whatever the exporter."""

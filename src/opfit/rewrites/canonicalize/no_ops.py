@@ -1,0 +1,252 @@
+"""Removing what does nothing, and making explicit what exporters leave implicit."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from opfit.ir import params
+from opfit.ir.graph import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, SMALL_BYTES, Node, Value
+from opfit.ir.opsets import FLATTENS, SOFTMAXES
+from opfit.ir.schemas import POOLS, RESHAPES
+from opfit.ir.views import trace, view_of
+from opfit.rewrites.base import Declined, Replacement, Rewriter, require, rewrite
+
+# For each operator, the operand that changes nothing, and the positions where that holds.
+_NEUTRAL = {
+    "Add": (0, (0, 1)),
+    "Sub": (0, (1,)),
+    "Mul": (1, (0, 1)),
+    "Div": (1, (1,)),
+    "Pow": (1, (1,)),
+}
+_LOSSLESS = {(FLOAT16, FLOAT32), (FLOAT16, FLOAT64), (FLOAT32, FLOAT64), (INT32, INT64)}
+
+
+def is_filled_with(value: Value, number: float) -> bool:
+    """Exactly: an epsilon is not zero. Nothing large is computed or read for this."""
+    if not value.constant or value.nbytes > SMALL_BYTES * (1 if value.constant.depth else 64):
+        return False
+    return bool((value.data == number).all())
+
+
+@rewrite(
+    *_NEUTRAL,
+    phase="tidy",
+    exactness="exact",
+    examples=["x[2,3] #zero=[0.0,0.0,0.0] | y = Add(zero, x)", "x[2] #one=1.0 | y = Pow(x, one)"],
+)
+def drop_neutral_operand(b: Rewriter, node: Node) -> Value:
+    """Adding 0, or multiplying by 1, does nothing."""
+    neutral, positions = _NEUTRAL[node.op]
+    for position in positions:
+        x, other = node.operands[1 - position], node.operands[position]
+        if x.dims == node.y.dims and is_filled_with(other, neutral):
+            return x
+    raise Declined("no operand is neutral")
+
+
+@rewrite(
+    ("Cast", "Concat", "Expand", "Max", "Mean", "Min", "Pad", "Resize", "Slice", "Split", "Sum"),
+    ("Tile", "Clip", "Where"),
+    phase="tidy",
+    exactness="exact",
+    examples=[
+        "x[2,3] | y = Slice<starts=[0], ends=[9], axes=[1]>(x)",
+        "x[2,3] | y = Expand<shape=[1,1,3]>(x)",
+        "x[2,3] z[2,3] #no=[false] | y = Where(no, z, x)",
+        "x[2,3] z[2,0] | y = Concat<axis=1>(x, z)",
+    ],
+)
+def drop_no_op(b: Rewriter, node: Node) -> Value:
+    """A node that gives back its input is dropped."""
+    x, y = node.x, node.y
+    match node.op:
+        case "Concat" if (parts := [v for v in node.operands if v.size]) != node.operands and parts:
+            return b.concat(parts, node["axis"])
+        case "Expand" if x.size == y.size:
+            return b.reshape(x, y.shape)
+        case "Where" if is_filled_with(x, True) or is_filled_with(x, False):
+            chosen = node.operands[2 - bool(x.data.all())]
+            return b.op("Expand", chosen, shape=y.shape)
+        case "Slice":
+            does_nothing = not params.slices(node)
+        case "Pad":
+            does_nothing = not any(node["pads"])
+        case "Clip":
+            does_nothing = x.dtype != FLOAT64 and all(_is_open(node, end) for end in ("min", "max"))
+        case "Resize":
+            does_nothing = set(params.resize_scales(node)) == {1} and not node["roi"]
+        case _:
+            does_nothing = len(node.inputs) == len(node.outputs) == 1
+    require(does_nothing and (x.dtype, x.dims) == (y.dtype, y.dims), "it does something")
+    return x
+
+
+@rewrite(
+    "Split",
+    phase="tidy",
+    exactness="exact",
+    examples=["x[2,5] | y, z, w = Split<axis=1, split=[2,0,3]>(x)"],
+)
+def drop_empty_parts(b: Rewriter, node: Node) -> Replacement:
+    """An empty output of a Split is a constant."""
+    require(node.x.size, "the input is empty")
+    sizes = [y.shape[node["axis"]] for y in node.outputs if y.size]
+    require(len(sizes) < len(node.outputs), "no part is empty")
+    parts = iter(b.emit("Split", [node.x], {"axis": node["axis"], "split": sizes}, len(sizes)))
+    return [next(parts) if y.size else b.constant(np.empty(y.shape), y.dtype) for y in node.outputs]
+
+
+def _is_open(clip: Node, end: str) -> bool:
+    return clip[end] in (None, math.inf if end == "max" else -math.inf)
+
+
+@rewrite(
+    "Cast",
+    phase="tidy",
+    exactness="exact",
+    examples=["int32 x[4] | wide = Cast<to=7>(x) y = Cast<to=1>(wide)"],
+)
+def merge_casts(b: Rewriter, node: Node) -> Value:
+    """A Cast that loses nothing is skipped by the next."""
+    first = node.x.made_by("Cast")
+    if first is None or (
+        first.x.dtype.kind != "b" and (first.x.dtype, first.y.dtype) not in _LOSSLESS
+    ):
+        raise Declined("the input is no widened tensor")
+    return b.like(node, first.x)[0]
+
+
+@rewrite(
+    RESHAPES,
+    "Transpose",
+    phase="tidy",
+    exactness="exact",
+    examples=[
+        "x[2,3,4] | t = Transpose<perm=[1,2,0]>(x) y = Transpose<perm=[1,0,2]>(t)",
+        "x[2,3,4] | t = Flatten(x) y = Unsqueeze<axes=[0]>(t)",
+    ],
+)
+def merge_views(b: Rewriter, node: Node) -> Value:
+    """Two Reshapes are one, two Transposes are one, and a round trip is none."""
+    view, earlier = view_of(node), node.x.producer
+    if view is None:
+        raise Declined("the tensor is empty")
+    source, whole_view = trace(node.y)
+    if not whole_view.reorders and source.dims == node.y.dims:
+        return source
+    if not view.reorders and node.x.dims == node.y.dims:
+        return node.x
+    if earlier and view_of(earlier):
+        if node.op == earlier.op == "Transpose":
+            first = params.permutation(earlier)
+            return b.op("Transpose", earlier.x, perm=[first[a] for a in params.permutation(node)])
+        if "Transpose" not in (node.op, earlier.op):
+            return b.op("Reshape", earlier.x, shape=node.y.shape)
+    raise Declined("it follows no node of its kind")
+
+
+@rewrite(
+    "Gather",
+    phase="tidy",
+    exactness="exact",
+    examples=["x[2,1,3] #i=0 | y = Gather<axis=1>(x, i)"],
+)
+def gather_everything(b: Rewriter, node: Node) -> Value:
+    """A Gather of every index in turn is a Reshape."""
+    indices = node.operands[1]
+    require(indices.constant and node.x.size == node.y.size > 0, "it picks")
+    count = node.x.shape[node["axis"]]
+    require(np.array_equal(indices.data.ravel() % count, np.arange(count)), "it reorders")
+    return b.reshape(node.x, node.y.shape)
+
+
+@rewrite(
+    POOLS,
+    "Conv",
+    "ConvTranspose",
+    phase="tidy",
+    exactness="exact",
+    examples=[
+        'x[1,2,5,6] #w[3,2,2,3] | y = Conv<auto_pad="SAME_LOWER", strides=[2,1]>(x, w)',
+        "x[1,2,3,3] #w[2,3,3,3] | y = ConvTranspose<output_shape=[6,6], strides=[2,2]>(x, w)",
+        "x[1,1,4,4] | y = MaxPool<kernel_shape=[1,1], strides=[2,2], ceil_mode=1>(x)",
+    ],
+)
+def explicit_window(b: Rewriter, node: Node) -> Replacement:
+    """Kernel and padding are written out, and `ceil_mode` goes where it adds no window."""
+    window = params.window(node)
+    axes = list(zip(node.x.shape[2:], window.strides, window.spans, strict=True))
+    padded = [n + sum(window.pads[i :: len(axes)]) for i, (n, _, _) in enumerate(axes)]
+    floors = tuple((n - span) // stride + 1 for n, (_, stride, span) in zip(padded, axes))
+    idle_ceil = node["ceil_mode"] and floors == node.y.shape[2:]
+    implicit = not node["kernel_shape"] or node["auto_pad"] != "NOTSET" or node["output_shape"]
+    require(implicit or idle_ceil, "it is explicit already")
+    changes = {"auto_pad": None, "ceil_mode": None if idle_ceil else node.attrs.get("ceil_mode")}
+    if node.op == "ConvTranspose":
+        full = [s * (n - 1) + span for n, s, span in axes]
+        cropped = [n - sum(window.pads[i :: len(axes)]) for i, n in enumerate(full)]
+        extra = [wanted - n for wanted, n in zip(node.y.shape[2:], cropped)]
+        changes |= {"output_shape": None, "output_padding": extra if any(extra) else None}
+    return b.like(node, *node.inputs, **window.attributes(), **changes)
+
+
+@rewrite(
+    "AveragePool",
+    "MaxPool",
+    phase="tidy",
+    examples=["x[1,2,2,8] | y = AveragePool<kernel_shape=[3,2], strides=[3,2]>(x)"],
+)
+def trim_window(b: Rewriter, node: Node) -> Replacement:
+    """A pool's window that is larger than its padded input is cut down to it."""
+    window = params.window(node)
+    count = len(window.kernel)
+    room = [size + sum(window.pads[axis::count]) for axis, size in enumerate(node.x.shape[2:])]
+    kernel = tuple(
+        min(k, (n - 1) // d + 1) for k, n, d in zip(window.kernel, room, window.dilations)
+    )
+    require(kernel != window.kernel, "the window has room")
+    return b.like(node, node.x, kernel_shape=kernel)
+
+
+@rewrite(
+    "Mul",
+    phase="tidy",
+    exactness="exact",
+    examples=["x[2,3] r[2,1] #c[3] | n = Mul(x, r) y = Mul(c, n)"],
+)
+def weight_last(b: Rewriter, node: Node) -> Value:
+    """The weight of a spelled-out normalization goes second, where compilers look for it."""
+    weight, x = node.operands
+    require(weight.constant and weight.size > 1 and x.made_by("Mul"), "it is no such weight")
+    return b.mul(x, weight)
+
+
+@rewrite(
+    "Reshape",
+    phase="tidy",
+    exactness="exact",
+    examples=["x[2,3,4] | y = Reshape<shape=[-1,4], allowzero=1>(x)"],
+)
+def explicit_shape(b: Rewriter, node: Node) -> Value:
+    """A Reshape of a tensor that is not empty needs no `allowzero`."""
+    require(node["allowzero"] and view_of(node), "it has no allowzero to drop")
+    return b.op("Reshape", node.x, shape=node.y.shape)
+
+
+@rewrite(
+    SOFTMAXES,
+    phase="tidy",
+    exactness="exact",
+    dynamic=True,
+    examples=[f"x[2,3,4] | y = Softmax<axis=1, {FLATTENS}=1>(x)"],
+)
+def explicit_flattening(b: Rewriter, node: Node) -> Value:
+    """Before opset 13, a softmax first flattens its axis and all the later ones."""
+    require(FLATTENS in node.attrs, "it runs over one axis")
+    y = b.op(node.op, b.op("Flatten", node.x, axis=node["axis"]), axis=1)
+    return (
+        b.reshape(y, node.x.shape) if node.x.static else b.op("Reshape", y, b.op("Shape", node.x))
+    )

@@ -1,0 +1,1 @@
+"""Operators from other operators, a module for each family."""

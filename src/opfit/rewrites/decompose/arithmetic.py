@@ -1,0 +1,234 @@
+"""Arithmetic from other arithmetic."""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+
+import numpy as np
+
+from opfit.analysis.bounds import bounds
+from opfit.analysis.finite import is_finite
+from opfit.ir.graph import Node, Value
+from opfit.rewrites.base import (
+    Declined,
+    Rewriter,
+    constant_operand,
+    known,
+    require,
+    require_float,
+    rewrite,
+)
+from opfit.rewrites.layout.layouts import as_image, by_role, enter, leave, stored_layout
+
+_MAX_POWER = 64
+
+
+@rewrite("Neg", exactness="exact", examples=["x[2,3] | y = Neg(x)"])
+def neg_as_mul(b: Rewriter, node: Node) -> Value:
+    """Neg is a Mul by -1."""
+    return b.mul(node.x, -1)
+
+
+@rewrite("Sub", exactness="exact", examples=["x[2,3] z[3] | y = Sub(x, z)"])
+def sub_as_add(b: Rewriter, node: Node) -> Value:
+    """Sub is an Add of the negation."""
+    require_float(node.x)
+    return b.add(node.x, b.op("Neg", node.operands[1]))
+
+
+@rewrite("Div", examples=["x[2,3] #c=[2.0,3.0,-7.0] | y = Div(x, c)", "x[3] +z[3] | y = Div(x, z)"])
+def div_as_mul(b: Rewriter, node: Node) -> Value:
+    """Div is a Mul by the reciprocal."""
+    require_float(node.x)
+    divisor = node.operands[1]
+    return b.mul(node.x, b.div(1, divisor) if divisor.constant else b.op("Reciprocal", divisor))
+
+
+@rewrite("Reciprocal", exactness="exact", examples=["+x[2,3] | y = Reciprocal(x)"])
+def reciprocal_as_div(b: Rewriter, node: Node) -> Value:
+    """Reciprocal is a Div of 1."""
+    return b.div(1, node.x)
+
+
+@rewrite("Sum", "Max", "Min", examples=["a[2,3] c[3] d[2,1] | y = Sum(a, c, d)"])
+def pair_by_pair(b: Rewriter, node: Node) -> Value:
+    """A Sum, Max or Min of many inputs takes them two at a time."""
+    require(node.op == "Sum" or len(node.inputs) > 2, "it has two inputs")
+    op = "Add" if node.op == "Sum" else node.op
+    return reduce(lambda first, second: b.op(op, first, second), node.operands)
+
+
+@rewrite("Mean", examples=["a[2,3] c[3] d[2,1] | y = Mean(a, c, d)"])
+def mean_as_sum(b: Rewriter, node: Node) -> Value:
+    """The Mean of some inputs is their sum, scaled."""
+    return b.mul(reduce(b.add, node.operands), 1 / len(node.inputs))
+
+
+@rewrite(
+    "Pow",
+    examples=["x[2,3] #p=3.0 | y = Pow(x, p)", "+x[2,3] #p=-1.5 | y = Pow(x, p)"],
+)
+def pow_as_products(b: Rewriter, node: Node) -> Value:
+    """A power in steps of a quarter is made of Mul, Sqrt and Reciprocal."""
+    exponent = node.operands[1].scalar
+    if not exponent or not abs(exponent) <= _MAX_POWER or exponent * 4 % 1:
+        raise Declined("the exponent is no small multiple of a quarter")
+    x = b.reshape(node.x, node.y.shape)
+    whole, quarters = divmod(int(abs(exponent) * 4), 4)
+    factors = []
+    if quarters:
+        root = b.op("Sqrt", x)
+        factors = [root] * (quarters // 2) + [b.op("Sqrt", root) for _ in range(quarters % 2)]
+    while whole:
+        factors += [x] * (whole % 2)
+        whole //= 2
+        x = b.mul(x, x) if whole else x
+    y = reduce(b.mul, factors)
+    return b.op("Reciprocal", y) if exponent < 0 else y
+
+
+@rewrite("Pow", examples=["+x[2,3] #p=0.3 | y = Pow(x, p)", "#a=10.0 x[3] | y = Pow(a, x)"])
+def pow_as_exp(b: Rewriter, node: Node) -> Value:
+    """A power of a positive base is the Exp of a multiple of its Log."""
+    base, exponent = node.operands
+    require_float(base)
+    is_fraction = exponent.scalar is not None and exponent.scalar % 1 != 0
+    require(is_fraction or bounds(base).low > 0, "the base may be zero or negative")
+    return b.op("Exp", b.mul(b.op("Log", base), b.cast(exponent, base.dtype)))
+
+
+@rewrite(
+    "Pow", examples=["+x[2,3] #p=0.3 | y = Pow(x, p)", "x[3] #p=[2.0,3.0,-1.0] | y = Pow(x, p)"]
+)
+def pow_of_magnitude(b: Rewriter, node: Node) -> Value:
+    """A constant power is taken of the magnitude, and gets its sign back where it is odd."""
+    require_float(node.x)
+    require(bounds(node.x).low < 0, "the base is never negative")
+    exponent = known(node.inputs[1]).astype(node.x.dtype)
+    odd = (exponent % 2 == 1).astype(node.x.dtype)
+    y = b.op("Pow", b.op("Abs", node.x), exponent - odd)
+    return b.mul(y, b.add(b.mul(node.x, odd), 1 - odd)) if odd.any() else y
+
+
+@rewrite("Pow", exactness="exact", examples=["+x[2,3] #p=[2,1,3] | y = Pow(x, p)"])
+def pow_of_one_type(b: Rewriter, node: Node) -> Value:
+    """The exponent is given the type of the base."""
+    base, exponent = node.operands
+    require_float(base)
+    require(exponent.dtype != base.dtype, "it has that type")
+    return b.op("Pow", base, b.cast(exponent, base.dtype))
+
+
+@rewrite("Sqrt", examples=["+x[2,3] | y = Sqrt(x)"])
+def sqrt_as_pow(b: Rewriter, node: Node) -> Value:
+    """Sqrt is a Pow of one half."""
+    with b.terminal():
+        return b.op("Pow", node.x, 0.5)
+
+
+@rewrite("Max", "Min", exactness="exact", examples=["x[2,3] #c=0.25 | y = Max(c, x)"])
+def extreme_as_clip(b: Rewriter, node: Node) -> Value:
+    """Max or Min with one number is a Clip."""
+    require(len(node.inputs) == 2, "it does not have two inputs")
+    x, limit = constant_operand(node)
+    require(limit.scalar is not None, "the limit is not one number")
+    low, high = (limit.scalar, None) if node.op == "Max" else (None, limit.scalar)
+    return b.reshape(b.clip(x, low, high), node.y.shape)
+
+
+@rewrite("Max", "Min", exactness="exact", examples=["x[2,3] z[3] | y = Min(x, z)"])
+def extreme_as_where(b: Rewriter, node: Node) -> Value:
+    """Max or Min is a comparison and a Where."""
+    require(len(node.inputs) == 2, "it does not have two inputs")
+    with b.terminal():
+        chosen = b.op("Greater" if node.op == "Max" else "Less", *node.operands)
+        return b.op("Where", chosen, *node.operands)
+
+
+@rewrite("Max", "Min", exactness="exact", examples=["x[2,3] z[3] #c[2,1] | y = Max(x, z, c)"])
+def extreme_by_stacking(b: Rewriter, node: Node) -> Value:
+    """Max or Min is a reduction over its inputs, stacked."""
+    full = [b.op("Expand", x, shape=node.y.shape) for x in node.operands]
+    lead = next(x for x in full if not x.constant)
+    groups = tuple(filter(None, stored_layout(lead)))
+    layout = ((), sum(groups[:1], ()), (), sum(groups[1:], ()))
+    stacked = b.concat([enter(b, x, layout) for x in full], 2)
+    return leave(b, b.op(f"Reduce{node.op}", stacked, axes=(2,)), layout, node.y.shape)
+
+
+@rewrite("Abs", exactness="exact", examples=["x[2,3] | y = Abs(x)"])
+def abs_as_leaky_relu(b: Rewriter, node: Node) -> Value:
+    """Abs is a LeakyRelu with a slope of -1."""
+    require_float(node.x)
+    return b.op("LeakyRelu", node.x, alpha=-1.0)
+
+
+@rewrite("Ceil", "Floor", exactness="exact", examples=["x[2,3] | y = Ceil(x)"])
+def round_the_other_way(b: Rewriter, node: Node) -> Value:
+    """Ceil is the Floor of the negation, negated, and the other way about."""
+    other = "Floor" if node.op == "Ceil" else "Ceil"
+    negated = b.op("Neg", node.x)
+    with b.terminal():
+        rounded = b.op(other, negated)
+    return b.op("Neg", rounded)
+
+
+@rewrite("Round", exactness="exact", examples=["x[12] #c=4.0 | t = Mul(x, c) y = Round(t)"])
+def round_by_floor(b: Rewriter, node: Node) -> Value:
+    """Rounding half to even is made of Floor and Ceil."""
+    low = b.op("Floor", node.x)
+    fraction = b.sub(node.x, low)
+    odd = b.sub(low, b.mul(b.op("Floor", b.mul(low, 0.5)), 2))
+    over_half, from_half = b.op("Ceil", b.sub(fraction, 0.5)), b.op("Floor", b.mul(fraction, 2))
+    return b.add(b.add(low, over_half), b.mul(b.sub(from_half, over_half), odd))
+
+
+def truncated(b: Rewriter, x: Value) -> Value:
+    """`x` rounded toward zero."""
+    if x.made_by("Floor", "Ceil", "Round"):
+        return x
+    if bounds(x).low >= 0:
+        return b.op("Floor", x)
+    return b.add(b.op("Floor", b.op("Relu", x)), b.op("Ceil", b.clip(x, None, 0)))
+
+
+@rewrite(
+    "Mod",
+    condition="quotients are small enough for floats to hold the remainder",
+    examples=["x[12] #c=0.75 | y = Mod<fmod=1>(x, c)"],
+)
+def mod_by_division(b: Rewriter, node: Node) -> Value:
+    """Mod is what a rounded Div leaves."""
+    require_float(node.x)
+    x, divisor = node.operands
+    require(divisor.constant and is_finite(divisor), "the divisor may be infinite")
+    quotient = b.div(x, divisor)
+    whole = truncated(b, quotient) if node["fmod"] else b.op("Floor", quotient)
+    return b.sub(x, b.mul(whole, divisor))
+
+
+@rewrite("Mul", examples=["x[2,3,4] #c[3,1] | y = Mul(x, c)", "x[1,3,4,2] #c=3.0 | y = Mul(c, x)"])
+def mul_as_conv(b: Rewriter, node: Node) -> Value:
+    """A Mul by a constant for each channel is a depthwise 1x1 convolution."""
+    x, factor = constant_operand(node)
+    require_float(x)
+    require(x.shape == node.y.shape and x.size > 1, "the tensor is broadcast")
+    factor = b.reshape(factor, (1,) * (x.rank - factor.rank) + factor.shape)
+    stored = stored_layout(x)
+    channels = by_role(stored, lambda atom: factor.shape[atom.axis] > 1).get(True, ())
+    layout = stored
+    if len(stored) != 4 or stored[0] or channels not in ((), stored[1]):
+        channels = channels or next(filter(None, stored))
+        rest = tuple(atom for group in stored for atom in group if atom not in channels)
+        layout = next(as_image((channels, rest)))
+    image = enter(b, x, layout)
+    count = image.shape[1]
+    require(count < math.prod(image.shape), "it would hold one weight for each element")
+    weights = b.reshape(
+        b.op("Expand", enter(b, factor, layout), shape=(1, count, 1, 1)), (-1, 1, 1, 1)
+    )
+    require(np.isfinite(known(factor)).all(), "the factor is not finite")
+    with b.terminal():
+        y = b.op("Conv", image, weights, kernel_shape=(1, 1), group=count)
+    return leave(b, y, layout, x.shape)

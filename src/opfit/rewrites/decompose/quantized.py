@@ -1,0 +1,158 @@
+"""Models that are already quantized, on targets that do not read them as they are."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from opfit.ir import params
+from opfit.ir.builder import Builder
+from opfit.ir.constant_folding import quantized_weights
+from opfit.ir.graph import FLOAT32, Node, Value
+from opfit.ir.views import View, contiguous_digits, trace
+from opfit.rewrites.base import Declined, Rewriter, known, require, rewrite
+
+_SCALES = "#s=0.05 uint8 #z=128 "
+_PAIR = "x[2,3] " + _SCALES + "| q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z)"
+
+
+def dequantized(b: Builder, codes: Value, scale: Value, zero: Value | None, axis: int) -> Value:
+    """A DequantizeLinear that is not folded away, even on constants."""
+    inputs = [codes, scale, *([zero] if zero else [])]
+    attrs = {"axis": axis} if scale.size > 1 else {}
+    node = Node("DequantizeLinear", inputs, attrs, [Value(scale.dtype, codes.dims)], b.origin)
+    return b.place(node)[0] if node.activations else quantized_weights(node)
+
+
+def view_of_quantized(x: Value, view: View) -> Value | None:
+    """A view of quantized weights that is quantized in turn, where the scales' axis survives."""
+    node = x.producer
+    if node is None or node["block_size"]:
+        return None
+    if view == View.contiguous(x.shape):
+        return x
+    b = Builder()
+    b.origin = node.origin
+    codes, scale, zero, axis = node.x, node.operands[1], node.input(2), 0
+    if scale.size > 1:
+        scaled = contiguous_digits(x.shape)[params.axis(node)]
+        groups = view.grouped(view.shape) or []
+        if [scaled] not in groups:
+            return None
+        axis = groups.index([scaled])
+    return dequantized(b, b.view(codes, view), scale, zero, axis)
+
+
+def _along(axis: int, parameter: Value, x: Value) -> list[int]:
+    """The shape in which a scale or zero point broadcasts over `x`."""
+    return [parameter.size] + [1] * (x.rank - 1 - axis % x.rank) if parameter.size > 1 else []
+
+
+def _parameters(b: Rewriter, node: Node, x: Value) -> tuple[Value, Value | None]:
+    require(not node["block_size"], "the scale changes from block to block")
+    scale, zero = node.operands[1], node.input(2)
+    shape = _along(node["axis"], scale, x)
+    return b.reshape(scale, shape), zero and b.reshape(b.cast(zero, scale.dtype), shape)
+
+
+@rewrite(
+    "DequantizeLinear",
+    examples=["uint8 x[2,3] " + _SCALES + "| y = DequantizeLinear(x, s, z)", _PAIR],
+)
+def dequantize_by_arithmetic(b: Rewriter, node: Node) -> Value:
+    """DequantizeLinear is a Sub and a Mul."""
+    scale, zero = _parameters(b, node, node.x)
+    source, view = trace(node.x)
+    quantizer = source.made_by("QuantizeLinear")
+    x = b.view(_codes(b, quantizer), view) if quantizer else b.cast(node.x, scale.dtype)
+    return b.mul(b.sub(x, zero) if zero else x, scale)
+
+
+@rewrite("QuantizeLinear", examples=["x[2,3] " + _SCALES + "| y = QuantizeLinear(x, s, z)"])
+def quantize_by_arithmetic(b: Rewriter, node: Node) -> Value:
+    """QuantizeLinear is a Div, a Round, an Add and a Clip."""
+    return b.carry(_codes(b, node), node.y.dtype)
+
+
+def _codes(b: Rewriter, node: Node) -> Value:
+    """What a QuantizeLinear gives, as floats."""
+    require(
+        node.y.dtype.kind in "iu" and node.x.dtype == FLOAT32, "the codes are no plain integers"
+    )
+    scale, zero = _parameters(b, node, node.x)
+    steps = b.op("Round", b.div(node.x, scale))
+    codes = np.iinfo(node.y.dtype)
+    return b.clip(b.add(steps, zero) if zero else steps, codes.min, codes.max)
+
+
+@rewrite(
+    "QLinearConv",
+    "QLinearMatMul",
+    phase="open",
+    examples=[
+        "uint8 x[2,3] uint8 #w[3,4] #t=4.0 "
+        + _SCALES
+        + "| y = QLinearMatMul(x, s, z, w, s, z, t, z)"
+    ],
+)
+def qlinear_as_qdq(b: Rewriter, node: Node) -> Value:
+    """A QLinear operator is its float twin between DequantizeLinear and QuantizeLinear."""
+    x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, *bias = node.operands
+    x_scale, w_scale, y_scale = (b.cast(scale, FLOAT32) for scale in (x_scale, w_scale, y_scale))
+    is_conv = node.op == "QLinearConv"
+    require(x_scale.size == y_scale.size == 1 and w_scale.rank <= 1, "a scale varies by row")
+    operands = [
+        dequantized(b, x, x_scale, x_zero, 0),
+        dequantized(b, w, w_scale, w_zero, 0 if is_conv else w.rank - 1),
+        *(dequantized(b, codes, b.mul(x_scale, w_scale), None, 0) for codes in bias),
+    ]
+    window = params.window(node).attributes() | {"group": node["group"]} if is_conv else {}
+    y = b.op("Conv" if is_conv else "MatMul", *operands, **window)
+    return b.op("QuantizeLinear", y, y_scale, y_zero)
+
+
+@rewrite(
+    "Mul",
+    exactness="approximate",
+    examples=[
+        "x[2,8] int8 #w[8,4] #t=0.01 | q, s, z = DynamicQuantizeLinear(x) "
+        "i = MatMulInteger(q, w, z) f = Cast<to=1>(i) both = Mul(s, t) y = Mul(f, both)"
+    ],
+)
+def drop_dynamic_quantization(b: Rewriter, node: Node) -> Value:
+    """A dynamically quantized layer computes in float, on its dequantized weights."""
+    summed, scales = node.operands if node.x.made_by("Cast") else node.operands[::-1]
+    cast, both = summed.made_by("Cast"), scales.made_by("Mul")
+    layer = cast.x.made_by("MatMulInteger", "ConvInteger") if cast else None
+    quantizer = layer.x.made_by("DynamicQuantizeLinear") if layer else None
+    if not (both and layer and quantizer) or quantizer.outputs[1] not in both.inputs:
+        raise Declined("it does not rescale a dynamically quantized layer")
+    require(not (b.accepts(layer) and b.accepts(quantizer)), "the target takes it as it is")
+    require(layer.input(2) is quantizer.outputs[2], "the zero point is another")
+    b.origin = layer.origin.merged(b.origin)
+    weight_scale = both.operands[both.x is quantizer.outputs[1]]
+    codes, zero = layer.operands[1], layer.input(3)
+    is_conv = layer.op == "ConvInteger"
+    axis = 0 if is_conv else codes.rank - 1
+    require(weight_scale.size in (1, codes.shape[axis]), "the scale is not one for each output")
+    scale = known(weight_scale).reshape(_along(axis, weight_scale, codes))
+    offset = known(zero).reshape(_along(axis, zero, codes)).astype(FLOAT32) if zero else 0
+    require(codes.constant, "the weights are not constant")
+    weights = b.derive(codes.shape, FLOAT32, lambda q: (q.astype(FLOAT32) - offset) * scale, codes)
+    return b.op("Conv" if is_conv else "MatMul", quantizer.x, weights, **layer.attrs)
+
+
+@rewrite(
+    "DequantizeLinear",
+    exactness="approximate",
+    examples=[_PAIR],
+)
+def drop_quantizers(b: Rewriter, node: Node) -> Value:
+    """On a target without integers, a QuantizeLinear and DequantizeLinear pair only clips."""
+    quantizer = node.x.made_by("QuantizeLinear")
+    if quantizer is None or b.accepts(node) or node.x.dtype.kind not in "iu":
+        raise Declined("it is no pair that the target refuses")
+    require(all(x.size == 1 for x in node.operands[1:]), "the scale varies along an axis")
+    scale, zero = (known(x).item() if x else 0 for x in (node.input(1), node.input(2)))
+    require(quantizer.operands[1].scalar == scale, "the two scales differ")
+    codes = np.iinfo(node.x.dtype)
+    return b.clip(quantizer.x, (codes.min - zero) * scale, (codes.max - zero) * scale)

@@ -1,0 +1,1 @@
+"""Merging neighbouring nodes into one."""

@@ -1,0 +1,1 @@
+"""Running an operator on other shapes, so that data need not move."""

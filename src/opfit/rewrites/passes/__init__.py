@@ -1,0 +1,1 @@
+"""Rewrites that need to see the whole graph."""

@@ -1,0 +1,122 @@
+"""Edits of whole regions, which need to see who reads what."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from opfit.analysis.idioms import Idiom, find_idioms
+from opfit.ir.builder import rebuild
+from opfit.ir.graph import Graph, Node, Origin, Value
+from opfit.rewrites.base import Declined, Rewriter
+from opfit.rewrites.layout.slice_hoisting import (
+    SliceHoister,
+    exclusive_region,
+    has_weights,
+    matrix_by_matrix,
+    product_for_each_head,
+    taken_by,
+)
+from opfit.rewrites.passes.idioms import RAISE_IDIOMS, SPLIT_PROJECTIONS, raised
+
+
+def raise_idioms(graph: Graph, worth_raising: Callable[[Idiom, Node], bool]) -> Graph:
+    """Turn spelled-out functions into single nodes, so that each is lowered from one form."""
+    idioms = {idiom.y: idiom for idiom in find_idioms(graph)}
+    if not idioms:
+        return graph
+    new: dict[Value, Value] = {}
+
+    def edit(old: Node, _: Node) -> Sequence[Value] | None:
+        idiom = idioms.get(old.y)
+        if idiom is None:
+            return None
+        b = Rewriter()
+        names = (name for member in reversed(idiom.nodes) for name in member.origin.nodes)
+        b.origin = Origin(tuple(dict.fromkeys(names)), (RAISE_IDIOMS.name,))
+        y = raised(b, idiom, new.get(idiom.x, idiom.x))
+        return [y] if y and y.producer and worth_raising(idiom, y.producer) else None
+
+    return rebuild(graph, edit, new)
+
+
+def split_heads(graph: Graph, needs_split: Callable[[Node], bool], kept: Collection[Node]) -> Graph:
+    """Compute attention head by head, from the projections on, where batches cannot be had."""
+    regions: dict[Node, set[Node]] = {}
+    taken: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if node.op == "MatMul" and node not in taken and node not in kept and needs_split(node):
+            regions[node] = exclusive_region(graph, [node]).difference(kept)
+            taken |= regions[node]
+
+    def split(node: Node, hoister: SliceHoister, b: Rewriter) -> Sequence[Value]:
+        return [matrix_by_matrix(b, node, hoister)]
+
+    return _narrow(graph, regions, product_for_each_head.name, split)
+
+
+def split_projections(
+    graph: Graph, accepts: Callable[[Node], bool], kept: Collection[Node]
+) -> Graph:
+    """Where a layer's output is only ever cut up, and that is refused, cut up its weights."""
+    regions: dict[Node, set[Node]] = {}
+    for readers in graph.consumers.values():
+        if not readers or not all(_is_cut(node) and node not in kept for node in readers):
+            continue
+        if readers[0].x in graph.output_values or all(map(accepts, readers)):
+            continue
+        region = exclusive_region(graph, readers).difference(kept)
+        if any(map(has_weights, region)) and _splits_cleanly(readers, region):
+            regions.update(dict.fromkeys(readers, region))
+
+    def split(node: Node, hoister: SliceHoister, _: Rewriter) -> Sequence[Value]:
+        return [hoister.part(node.x, taken_by(node, y)) for y in node.outputs]
+
+    return _narrow(graph, regions, SPLIT_PROJECTIONS.name, split)
+
+
+def _is_cut(node: Node) -> bool:
+    return node.op in ("Slice", "Split") and len(node.inputs) == 1 and node.static
+
+
+def _splits_cleanly(readers: Sequence[Node], region: set[Node]) -> bool:
+    """Whether the parts are no more than the whole, and can be had with no slice left."""
+    if sum(y.size for node in readers for y in node.outputs) > readers[0].x.size:
+        return False
+    b = Rewriter()
+    b.origin = Origin(rewrites=(SPLIT_PROJECTIONS.name,))
+    hoister = SliceHoister(b, region)
+    try:
+        for node in readers:
+            for y in node.outputs:
+                hoister.part(node.x, taken_by(node, y))
+    except Declined:
+        return False
+    return not hoister.sliced
+
+
+def _narrow(
+    graph: Graph,
+    regions: dict[Node, set[Node]],
+    name: str,
+    split: Callable[[Node, SliceHoister, Rewriter], Sequence[Value]],
+) -> Graph:
+    if not regions:
+        return graph
+    members: set[Any] = set().union(*regions.values())
+    copies: set[Node] = set()
+    b = Rewriter()
+    hoister = SliceHoister(b, copies)
+
+    def edit(old: Node, node: Node) -> Sequence[Value] | None:
+        if old in members:
+            copies.add(node)
+        if old not in regions:
+            return None
+        b.origin = node.origin.through(name)
+        try:
+            return split(node, hoister, b)
+        except Declined:
+            return None
+
+    return rebuild(graph, edit)

@@ -1,0 +1,90 @@
+"""Cutting out the operators that onnxruntime does not know, so that the rest can be run.
+
+On both sides, such a node's outputs become inputs, to be fed the same probes, and its inputs
+become outputs, to be compared.
+"""
+
+from __future__ import annotations
+
+import onnx
+
+from opfit.ir.graph import FLOAT32, OPAQUE, Graph, Node, Value
+from opfit.ir.schemas import schema, split_op
+from opfit.ir.serialize import single_node_model
+from opfit.ir.types import type_of
+from opfit.session import RunError, Session
+
+
+class CustomOps:
+    def __init__(self, graph: Graph) -> None:
+        known: dict[str, bool] = {}
+        self.nodes = [node for node in graph.nodes if _is_unknown(node, known)]
+        self._by_output = {value.name: node for node in self.nodes for value in node.outputs}
+        self._by_name = {node.name: node for node in self.nodes}
+        guessed = _guessed_types(graph) if self.nodes else {}
+        self.fed = {
+            _port(node, "output", index): guessed.get(value, value)
+            for node in self.nodes
+            for index, value in enumerate(node.outputs)
+        }
+        self.compared = [
+            _port(node, "input", index) for node in self.nodes for index in _computed_inputs(node)
+        ]
+
+    def cut(self, graph: onnx.GraphProto) -> None:
+        """Edit the original or a stage."""
+        for position in reversed(range(len(graph.node) if self.nodes else 0)):
+            proto = graph.node[position]
+            node = self._by_output.get(next(iter(proto.output), "")) or self._by_name.get(
+                proto.name
+            )
+            if node is None or split_op(node.op)[1] != proto.op_type:
+                continue
+            for index in _computed_inputs(node):
+                port = graph.output.add(name=_port(node, "input", index)).name
+                graph.node.add(op_type="Identity", input=[proto.input[index]], output=[port])
+            for index, name in enumerate(proto.output[: len(node.outputs)]):
+                port = _port(node, "output", index)
+                if name:
+                    graph.input.add(name=port, type=type_of(self.fed[port]))
+                    graph.node.add(op_type="Identity", input=[port], output=[name])
+            del graph.node[position]
+
+
+def _port(node: Node, side: str, index: int) -> str:
+    return f"{side} {index} of {node.name}"
+
+
+def _computed_inputs(node: Node) -> list[int]:
+    return [i for i, value in enumerate(node.explicit_inputs) if value and not value.constant]
+
+
+def _guessed_types(graph: Graph) -> dict[Value, Value]:
+    """Whatever the file does not say of a tensor is taken from its node's first input."""
+    guessed: dict[Value, Value] = {}
+    for node in graph.nodes:
+        first = next(iter(node.operands), Value(FLOAT32, None))
+        like = guessed.get(first, first)
+        for output in node.outputs:
+            if output.dims is None and not output.opaque_type:
+                dtype = next(d for d in (output.dtype, like.dtype, FLOAT32) if d != OPAQUE)
+                guessed[output] = Value(dtype, like.dims, output.name)
+    return guessed
+
+
+def _is_unknown(node: Node, known: dict[str, bool]) -> bool:
+    """Whether onnxruntime lacks this operator, or one in its subgraphs. `known` keeps answers."""
+    if schema(node.op):
+        return any(_is_unknown(inner, known) for body in node.bodies for inner in body.graph.nodes)
+    if node.op not in known:
+        known[node.op] = not node.bodies and _loads(node)
+    return not known[node.op]
+
+
+def _loads(node: Node) -> bool:
+    model = single_node_model(node.op, node.inputs, node.attrs, len(node.outputs), lambda _: False)
+    try:
+        Session(model.SerializeToString())
+    except RunError:
+        return False
+    return True

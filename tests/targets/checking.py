@@ -1,0 +1,46 @@
+"""Small graphs, written in a line, and what a target says of them."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx
+
+from opfit.analysis.idioms import mark_idioms
+from opfit.analysis.shape_arithmetic import mark_pending
+from opfit.formats.onnx.load import load
+from opfit.ir.graph import Graph
+from opfit.ir.types import value_of_type
+from opfit.targets.catalog import TargetLike, load_target
+from opfit.targets.legality import Assessment, LegalityChecker
+
+
+def graph_of(text: str, opset: int = 17) -> Graph:
+    """`(inputs) <constants> {nodes}` in ONNX's syntax. A constant without a value is all ones.
+
+    The input is `float[1,4,8,8] x` unless given, and the last node's results are the outputs.
+    """
+    inputs, _, body = (text if text[0] == "(" else f"(float[1,4,8,8] x) {text}").partition(")")
+    graph = onnx.parser.parse_graph(f"test {inputs}) => () {body}")
+    for entry in graph.value_info:
+        value = value_of_type(entry.type)
+        ones = np.ones(value.shape, value.dtype)
+        graph.initializer.append(onnx.numpy_helper.from_array(ones, entry.name))
+    graph.ClearField("value_info")
+    for name in graph.node[-1].output:
+        graph.output.add(name=name)
+    domains = {node.domain: 1 for node in graph.node} | {"": opset}
+    imports = [onnx.helper.make_opsetid(*entry) for entry in domains.items()]
+    loaded = load(onnx.helper.make_model(graph, opset_imports=imports)).graph
+    mark_idioms(loaded)
+    mark_pending(loaded)
+    return loaded
+
+
+def assess_all(target: TargetLike, text: str, opset: int = 17, **options) -> list[Assessment]:
+    checker = LegalityChecker(load_target(target), **options)
+    return [checker.assess(node) for node in graph_of(text, opset).nodes]
+
+
+def assess(target: TargetLike, text: str, opset: int = 17, **options) -> Assessment:
+    """Of the last node."""
+    return assess_all(target, text, opset, **options)[-1]
