@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from random_graphs import random_model
 
 from opfit.analysis.bounds import bounds
-from opfit.analysis.finite import is_finite
+from opfit.analysis.finite import non_finite_readers
 from opfit.analysis.idioms import find_idioms
 from opfit.analysis.work import macs
 from opfit.formats.onnx.load import load
@@ -64,8 +64,9 @@ def test_every_tensor_stays_within_its_bounds(seed):
     ],
 )
 def test_what_is_known_of_a_value(nodes, expected, finite):
-    y = example_graph(f"x[2,7] #one=1.0 | {nodes}")[0].outputs["y"]
-    assert (bounds(y), is_finite(y)) == (expected, finite)
+    graph = example_graph(f"x[2,7] #one=1.0 | {nodes} reader = Abs(y)")[0]
+    reader = graph.outputs["reader"].producer
+    assert (bounds(reader.x), reader not in non_finite_readers(graph)) == (expected, finite)
 
 
 NUMBERS = "x[2,8] #half=0.5 #one=1.0 #root=1.4142135 #inverse=0.70710678 #eps=1e-8 #last=[-1] | "

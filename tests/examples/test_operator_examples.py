@@ -5,7 +5,6 @@ import onnx
 import pytest
 
 import opfit
-from opfit.analysis.idioms import mark_idioms
 from opfit.errors import OpfitError
 from opfit.examples import write_examples
 from opfit.formats.onnx.load import load
@@ -57,8 +56,7 @@ def test_an_example_reaches_its_row_within_the_limits(folders, target):
     for info in operators(target):
         if (info.onnx or info.idioms) and info.name not in NOT_SEEN_AS_SUCH | {"YoloDecode"}:
             graph = load(folders / target / info.name / "model.onnx").graph
-            mark_idioms(graph)
-            found = [a for a in map(checker.assess, graph.nodes) if a.vendor_op == info.name]
+            found = [a for a in checker.assess_graph(graph).values() if a.vendor_op == info.name]
             assert found, info.name
             refused = any(a.verdict in ("wrong", "unsupported") for a in found)
             assert refused == (info.precisions[checker.precision] == "unsupported"), info.name

@@ -37,7 +37,7 @@ def write(path, text=TEXT, values=(("gain", 2),)):
     stages = partition(loaded.graph, [node for node in loaded.graph.nodes if node.op == "Mish"])
     path.mkdir()
     write_stages(path, loaded.graph, stages, checker.target)
-    write_plan(path, loaded.graph, stages, checker, None, loaded.pinned_values)
+    write_plan(path, loaded, stages, checker)
     return path
 
 

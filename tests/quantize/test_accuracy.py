@@ -8,15 +8,15 @@ from graphs import example_graph, run, worst_decibels
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from models import normal
+from opfit.quantize.masks import find_masks
 from quantizing import CNN, Fitted, constants, first, like, named, producers, stored
 
 from opfit.ir.graph import Graph
 from opfit.progress import silent
-from opfit.quantize.detach import detach
 from opfit.quantize.equalize.channel_scales import ChannelScale, gate_scales
 from opfit.quantize.equalize.passes import Preparation
-from opfit.quantize.masks import find_masks
 from opfit.quantize.simulate.precision_levels import precision_levels
+from opfit.quantize.simulate.stage_graphs import detach
 from opfit.targets.catalog import load_target
 from opfit.targets.legality import LegalityChecker
 

@@ -11,6 +11,7 @@ import opfit
 from opfit.errors import OpfitError
 
 ROUNDING = ("QuantizeLinear", "DequantizeLinear", "Cast")
+CERTIFYING = [0, 4, 8, 12]  # Of 16 samples.
 SCHEMES = [
     # Activations, weights, whether those have a scale for each channel, bias, opset, dB.
     ("sima", "int8", "int8", "int8", True, "int32", 17, 30),
@@ -40,7 +41,7 @@ def test_each_scheme_gives_standard_pairs_of_its_own_types(scheme, tmp_path):
         assert constants(stage)[conv.input[2]].dtype == bias
     assert stage.opset_import[0].version == opset
     assert least < fitted.sqnr(like(feeds, seed=2)) < least + 30
-    assert (fitted.report.calibration_samples, fitted.report.held_out_samples) == (12, 4)
+    assert (fitted.report.calibration_samples, fitted.report.held_out_samples) == (9, 4)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +89,7 @@ def test_narrow_floats_need_no_samples(target, precision, dtype, least, tmp_path
     weights = producers(stage)[first(stage, "Conv").input[1]]
     assert (weights.op_type, constants(stage)[weights.input[0]].dtype.name) == ("Cast", dtype)
     assert least < fitted.sqnr(like(feeds)) < least + 25
-    assert fitted.report.notes == ("Accuracy was not measured: there were no samples.",)
+    assert fitted.report.on_probes and least - 10 < fitted.report.outputs[0].sqnr < least + 25
 
 
 def test_the_range_of_a_fused_clip_stays_within_its_bounds(tmp_path):
@@ -134,8 +135,8 @@ def test_several_stages_are_measured_through_the_host(tmp_path):
     model, feeds = named(CNN)
     samples = like(feeds)
     fitted = Fitted(model, samples, "spacemit", tmp_path / "out", host=["s"], min_sqnr=0)
-    held_out = {name: x[12:] for name, x in samples.items()}
-    assert fitted.report.outputs[0].sqnr == pytest.approx(fitted.sqnr(held_out), abs=0.01)
+    low, high = fitted.report.outputs[0].interval
+    assert low < fitted.sqnr({"x": samples["x"][CERTIFYING]}) < high < 70
     last = fitted.report.layers[-1]
     assert last.name != "s" and last.accumulated_sqnr < last.own_sqnr + 3
 
@@ -153,7 +154,7 @@ def test_the_users_metric_and_top1_are_reported(tmp_path):
 
     model, feeds = named(CNN)
     fitted = Fitted(model, like(feeds), "sima", tmp_path / "out", metric=largest_error)
-    expected, actual = fitted.outputs({"x": fitted.samples["x"][12:]})
+    expected, actual = fitted.outputs({"x": fitted.samples["x"][CERTIFYING]})
     assert fitted.report.metric == pytest.approx(np.abs(expected - actual).max(axis=(1, 2)).mean())
     assert fitted.report.outputs[0].top1 == np.mean(expected.argmax(2) == actual.argmax(2))
 
@@ -202,6 +203,6 @@ def test_the_file_computes_what_the_search_saw(tmp_path_factory, steps, scheme):
     folder = tmp_path_factory.mktemp("fit") / "out"
     fitted = Fitted(model, like(feeds), scheme[0], folder, precision=scheme[1], min_sqnr=-100)
     fitted.stage()
-    # The one comes from the emulation, layer by layer, and the other from the file.
-    emulated, written = fitted.report.layers[-1].accumulated_sqnr, fitted.report.outputs[0].sqnr
-    assert written == pytest.approx(emulated, abs=0.5)
+    # The one comes from the simulation, layer by layer, and the other from the file.
+    written = fitted.sqnr({"x": fitted.samples["x"][CERTIFYING]})
+    assert written == pytest.approx(fitted.report.layers[-1].accumulated_sqnr, abs=0.5)

@@ -5,8 +5,6 @@ from __future__ import annotations
 import numpy as np
 import onnx
 
-from opfit.analysis.idioms import mark_idioms
-from opfit.analysis.shape_arithmetic import mark_pending
 from opfit.formats.onnx.load import load
 from opfit.ir.graph import Graph
 from opfit.ir.types import value_of_type
@@ -30,15 +28,12 @@ def graph_of(text: str, opset: int = 17) -> Graph:
         graph.output.add(name=name)
     domains = {node.domain: 1 for node in graph.node} | {"": opset}
     imports = [onnx.helper.make_opsetid(*entry) for entry in domains.items()]
-    loaded = load(onnx.helper.make_model(graph, opset_imports=imports)).graph
-    mark_idioms(loaded)
-    mark_pending(loaded)
-    return loaded
+    return load(onnx.helper.make_model(graph, opset_imports=imports)).graph
 
 
 def assess_all(target: TargetLike, text: str, opset: int = 17, **options) -> list[Assessment]:
     checker = LegalityChecker(load_target(target), **options)
-    return [checker.assess(node) for node in graph_of(text, opset).nodes]
+    return list(checker.assess_graph(graph_of(text, opset)).values())
 
 
 def assess(target: TargetLike, text: str, opset: int = 17, **options) -> Assessment:

@@ -11,12 +11,9 @@ import numpy as np
 from opfit.ir import params
 from opfit.ir.graph import BOOL, DType, Node, Value
 from opfit.ir.schemas import RESHAPES
-from opfit.ir.views import VIEW
+from opfit.ir.views import BORDER, VIEW
 
-_FACT = "bounds"
-_MAX_CONSTANT_SIZE = (
-    2**18
-)  # Larger ones are weights, and reading them would cost more than it tells.
+_MAX_CONSTANT_SIZE = 2**18  # Larger ones are weights, which cost more to read than they tell.
 _INF = math.inf
 
 
@@ -35,16 +32,16 @@ def bounds(value: Value) -> Bounds:
         current = pending[-1]
         node = None if current.constant else current.producer
         rule = _RULES.get(node.op) if node and not params.has_runtime_parameters(node) else None
-        if _FACT in current.facts:
+        if current.cached_bounds:
             pending.pop()
         elif node is None or rule is None:
-            current.facts[_FACT] = _of_leaf(current)
-        elif unknown := [operand for operand in node.operands if _FACT not in operand.facts]:
+            current.cached_bounds = _of_leaf(current)
+        elif unknown := [operand for operand in node.operands if not operand.cached_bounds]:
             pending += unknown
         else:
-            found = rule(node, current, *(operand.facts[_FACT] for operand in node.operands))
-            current.facts[_FACT] = _fit_type(found, current.dtype)
-    result: Bounds = value.facts[_FACT]
+            found = rule(node, current, *(operand.cached_bounds for operand in node.operands))
+            current.cached_bounds = _fit_type(found, current.dtype)
+    result: Bounds = value.cached_bounds
     return result
 
 
@@ -132,9 +129,9 @@ def _fixed(low: float, high: float) -> Callable[..., tuple[float, float]]:
 
 _PASS_THROUGH = (
     *RESHAPES,
-    *(VIEW, "Cast", "DepthToSpace", "Expand", "Gather", "GatherElements", "GatherND", "Slice"),
+    *(BORDER, VIEW, "Cast", "DepthToSpace", "Expand", "Gather", "GatherElements", "GatherND"),
     *("GlobalAveragePool", "GlobalMaxPool", "ReduceMax", "ReduceMean", "ReduceMin"),
-    *("SpaceToDepth", "Split", "Tile", "Transpose"),
+    *("Slice", "SpaceToDepth", "Split", "Tile", "Transpose"),
 )
 _RULES: dict[str, Callable[..., tuple[float, float]]] = {
     **dict.fromkeys(_PASS_THROUGH, lambda _, y, x, *others: x),

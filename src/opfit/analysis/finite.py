@@ -1,57 +1,116 @@
-"""Whether a tensor may hold an infinity or a NaN although the model works as meant."""
+"""Which nodes may read an infinity or a NaN although the model works as meant.
+
+A rewrite that multiplies by zeros would spread such a value, so it must keep off these nodes.
+Where a value that is not finite would ruin the original's outputs too, no sane input has one.
+"""
 
 from __future__ import annotations
+
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from opfit.analysis.bounds import bounds
-from opfit.analysis.work import macs
-from opfit.ir.graph import FLOATS, Node, Value
+from opfit.analysis.caching import graph_analysis
+from opfit.analysis.work import has_weights, macs
+from opfit.ir.graph import FLOATS, Graph, Node, Value
+from opfit.ir.schemas import COMPARISONS, MOVERS, RESHAPES
 
-_FACT = "finite"
 _MAX_EXPONENT = 88
+_MAX_CONSTANT_SIZE, _MAX_TABLE_SIZE = 2**22, 2**16  # Larger ones are weights, and are not read.
 _RESTRICTED = ("Acos", "Acosh", "Asin", "Atanh", "Cosh", "Sinh", "Tan", "ReduceLogSum")
+_TESTS = ("IsInf", "IsNaN")
+_GUARDS = frozenset({"Clip", "Max", "Min", "Where", *_TESTS})
+"""What a model puts behind an input that it expects such values in."""
+_PROPAGATING = RESHAPES | {
+    *("Abs", "Add", "AveragePool", "Concat", "CumSum", "Expand", "GlobalAveragePool", "LeakyRelu"),
+    *("Mul", "Neg", "Pad", "ReduceMean", "ReduceSum", "Resize", "Sub", "Sum", "Tile", "Transpose"),
+}
+"""One value that is not finite in an input leaves one in the output."""
 
 
-def is_finite(value: Value) -> bool:
-    """True unless an operator on the way leaves its domain, as one guarded by a Where may.
+@graph_analysis
+def guarded_inputs(graph: Graph) -> frozenset[Value]:
+    """The float inputs that the model cleans up before any layer reads them."""
+    guards = (node for node in graph.nodes if node.op in _GUARDS or _tests_itself(node))
+    guarded = _upstream((x for node in guards for x in node.activations), _passes_floats)
+    masked = (node.x for node in graph.nodes if node.op == "Softmax" and node.x.made_by("Add"))
+    guarded |= _upstream(masked, lambda node: node.op in MOVERS or node.op == "Add")
+    return frozenset(x for x in graph.inputs.values() if x in guarded and x.dtype in FLOATS)
 
-    Inputs count as finite. So does what a layer with weights makes: one infinity there would
-    spread to its whole output, and the model would mean nothing.
-    """
-    pending = [value]
+
+@graph_analysis
+def non_finite_readers(graph: Graph) -> frozenset[Node]:
+    """Values start at a guarded input, a constant, a test for them, or an operator that may leave
+    its domain. They end at a layer with weights, which spreads one to its whole output."""
+    absorbing = (n for n in graph.nodes if n.op not in _PROPAGATING and not has_weights(n))
+    absorbed = [*(x for node in absorbing for x in node.operands), *graph.outputs.values()]
+    harmless = _upstream(absorbed, lambda node: not macs(node))
+    unsafe = set(guarded_inputs(graph))
+    unsafe.update(node.x for node in graph.nodes if node.op in _TESTS or _tests_itself(node))
+    readers = set()
+    for node in graph.nodes:
+        if has_weights(node) or (node.y not in harmless and node.op in _PROPAGATING):
+            continue
+        if not unsafe.isdisjoint(node.operands) or _reads_special_constant(node):
+            readers.add(node)
+        if (node in readers and not macs(node) and not _cleans(node)) or _leaves_domain(node):
+            unsafe.update(node.outputs)
+    return frozenset(readers)
+
+
+def _upstream(values: Iterable[Value], passes: Callable[[Node], bool]) -> set[Value]:
+    found = set(values)
+    pending = list(found)
     while pending:
-        current = pending[-1]
-        node = current.producer
-        if _FACT in current.facts:
-            pending.pop()
-        elif current.dtype not in FLOATS or current.constant or node is None or macs(node):
-            is_data = current.constant and current.dtype in FLOATS
-            current.facts[_FACT] = not is_data or bool(np.isfinite(current.data).all())
-        elif not _stays_in_domain(node):
-            current.facts[_FACT] = False
-        elif unknown := [x for x in node.operands if _FACT not in x.facts]:
-            pending += unknown
-        else:
-            current.facts[_FACT] = all(x.facts[_FACT] for x in node.operands)
-    return bool(value.facts[_FACT])
+        node = pending.pop().producer
+        if node and passes(node):
+            earlier = set(node.activations) - found
+            found |= earlier
+            pending += earlier
+    return found
 
 
-def _stays_in_domain(node: Node) -> bool:
+def _passes_floats(node: Node) -> bool:
+    """A condition counts too: `Where(depth < 4, ...)` guards against what `depth` holds."""
+    return not macs(node)
+
+
+def _tests_itself(node: Node) -> bool:
+    return node.op in COMPARISONS and node.inputs[0] is node.inputs[1]
+
+
+def _reads_special_constant(node: Node) -> bool:
+    most = _MAX_TABLE_SIZE if node.op == "Gather" else _MAX_CONSTANT_SIZE
+    floats = (x for x in node.operands if x.constant and x.dtype in FLOATS and x.size <= most)
+    fill = node.attrs.get("constant_value", 0)
+    return not all(np.isfinite(x.data).all() for x in floats) or fill in (-np.inf, np.inf)
+
+
+def _cleans(node: Node) -> bool:
+    """Whether the result is sound whatever was read. An index is not: it may be found anew."""
+    if node.y.dtype not in FLOATS:
+        return node.op not in ("ArgMax", "ArgMin", *RESHAPES, "Transpose")
+    return node.op in ("Cast", "Softmax") and (node.op == "Softmax" or node.x.dtype not in FLOATS)
+
+
+def _leaves_domain(node: Node) -> bool:
+    if node.y.dtype not in FLOATS:
+        return False
     match node.op:
         case "Div" | "Reciprocal" | "Mod":
             divisor = node.operands[-1]
             if divisor.constant:
-                return bool(divisor.data.all())
-            return bounds(divisor).low > 0 or bounds(divisor).high < 0
+                return not divisor.data.all()
+            return bounds(divisor).low <= 0 <= bounds(divisor).high
         case "Log":
-            return bounds(node.x).low > 0
+            return bounds(node.x).low <= 0
         case "Sqrt":
-            return bounds(node.x).low >= 0
+            return bounds(node.x).low < 0
         case "Exp":
-            return bounds(node.x).high < _MAX_EXPONENT
+            return bounds(node.x).high >= _MAX_EXPONENT
         case "Pow":
             exponent = node.operands[1].scalar
             is_polynomial = exponent is not None and exponent >= 0 and exponent % 1 == 0
-            return is_polynomial or bounds(node.x).low > 0
-    return node.op not in _RESTRICTED
+            return not is_polynomial and bounds(node.x).low <= 0
+    return node.op in _RESTRICTED

@@ -1,11 +1,12 @@
-"""Groups of nodes that spell one function. `check` judges them as such, and `fit` raises them."""
+"""Groups of nodes that compute one known function. Targets judge them whole; `fit` fuses them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from opfit.analysis.caching import graph_analysis
 from opfit.analysis.curves import recognize_curve
 from opfit.ir import params
 from opfit.ir.graph import FLOATS, Graph, Node, Value, nodes_between
@@ -26,6 +27,18 @@ class Idiom:
     details: Mapping[str, Any] = field(default_factory=dict)
 
 
+class IdiomRole(NamedTuple):
+    """Where a node stands among the idioms of its graph, as a target's rules may ask."""
+
+    member_of: str | None = None
+    follows: str | None = None
+    """The idiom that its last input comes from."""
+
+
+NO_ROLE = IdiomRole()
+
+
+@graph_analysis
 def find_idioms(graph: Graph) -> list[Idiom]:
     """Idioms that share no node. Where two overlap, the larger wins."""
     found = [idiom for node in graph.nodes for idiom in _at(graph, node)]
@@ -38,15 +51,19 @@ def find_idioms(graph: Graph) -> list[Idiom]:
     return chosen
 
 
-def mark_idioms(graph: Graph) -> None:
-    """Set `idiom` on the nodes of each idiom, in subgraphs too, for a target's rules to read."""
-    for node in graph.nodes:
-        node.idiom = None
-        for body in node.bodies:
-            mark_idioms(body.graph)
+@graph_analysis
+def idiom_roles(graph: Graph) -> Mapping[Node, IdiomRole]:
+    """The nodes that have a role, in subgraphs too."""
+    member_of = {node: idiom.name for idiom in find_idioms(graph) for node in idiom.nodes}
+    roles = {node: IdiomRole(name) for node, name in member_of.items()}
     for idiom in find_idioms(graph):
-        for node in idiom.nodes:
-            node.idiom = idiom.name
+        for reader in graph.consumers[idiom.y]:
+            if reader.operands[-1] is idiom.y and member_of.get(reader) != idiom.name:
+                roles[reader] = IdiomRole(member_of.get(reader), idiom.name)
+    for node in graph.nodes:
+        for body in node.bodies:
+            roles |= idiom_roles(body.graph)
+    return roles
 
 
 def _at(graph: Graph, node: Node) -> Iterator[Idiom]:

@@ -6,10 +6,10 @@ import math
 from dataclasses import dataclass
 
 from opfit.ir.graph import BOOL, Graph, Node, Value
-from opfit.ir.schemas import COMPARISONS, ELEMENTWISE, PARAMETERS, RESHAPES
+from opfit.ir.schemas import COMPARISONS, ELEMENTWISE, MOVERS, PARAMETERS
 
 _EMBEDDING = "com.microsoft::EmbedLayerNormalization"
-_MOVES = RESHAPES | {"Cast", "Concat", "Expand", "Pad", "Slice", "Split", "Tile", "Transpose"}
+_MOVES = MOVERS | {"Cast", "Pad"}
 _NEEDS_POSITIVE = frozenset({"Log", "Pow", "ReduceLogSum", "Sqrt"})
 _TAKES_SIZES = frozenset({"ConstantOfShape", "Loop", "Range", *PARAMETERS})
 # The input that holds the table, by operator and the input that indexes its rows.
@@ -31,6 +31,8 @@ class Role:
     is_mask: bool = False
     is_count: bool = False
     """It sets a size or a length, or is an integer divisor: small, and at least 1."""
+    is_length: bool = False
+    """It says how much of a sequence is not padding."""
     needs_positive: bool = False
     landmarks: tuple[int, ...] = ()
     """Integers that it is compared with, such as a padding token or a sample rate."""
@@ -51,7 +53,7 @@ def role_of(graph: Graph, source: Value) -> Role:
         sequences = (value for value in graph.inputs.values() if len(value.dims or ()) > 1)
         if sequence := next((value for value in sequences if value is not source), None):
             steps = _least_size(sequence, slice(1, 2))
-            return Role(least=(steps + 1) // 2, limit=steps + 1)
+            return Role(least=(steps + 1) // 2, limit=steps + 1, is_length=True)
     return role
 
 
@@ -80,7 +82,7 @@ def _note_use(role: Role, graph: Graph, node: Node, position: int, *, is_integer
     elif node.op in ("Div", "Mod"):
         role.is_count |= position == 1
     elif node.op in ("GRU", "LSTM", "RNN") and position == _SEQUENCE_LENGTHS:
-        role.is_count, role.limit = True, _least_size(node.x, slice(1)) + 1
+        role.limit = _least_size(node.x, slice(1)) + 1
     elif node.op in _TAKES_SIZES:
         role.is_count |= position > 0 or node.op not in PARAMETERS
 
@@ -98,7 +100,7 @@ def _index_limit(node: Node, position: int) -> int | None:
     if node.op in ("Gather", "GatherElements", "ScatterElements") and position == 1:
         return _least_size(node.x, slice(node["axis"], node["axis"] + 1 or None))
     if node.op in ("GatherND", "ScatterND") and position == 1:
-        first, depth = node["batch_dims"] or 0, _least_size(node.operands[1], slice(-1, None))
+        first, depth = node.get("batch_dims") or 0, _least_size(node.operands[1], slice(-1, None))
         return _least_size(node.x, slice(first, first + depth))
     if node.op == "OneHot" and position == 0:
         return int(node.operands[1].scalar or 1)

@@ -1,9 +1,12 @@
-"""Counting multiply-adds and bytes. An open size counts as 1."""
+"""Counting multiply-adds and bytes. An open size counts as 1: ask `is_counted` first."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
+from opfit.ir import params
 from opfit.ir.graph import Node, Value
 from opfit.ir.schemas import ELEMENTWISE, RESHAPES
 from opfit.ir.views import trace
@@ -17,6 +20,27 @@ _FUSED = {
         *("QGemm", "QLinearConv"),
     )
 }
+
+
+class Sizes(NamedTuple):
+    """The shapes that a real run gave to tensors whose shapes are open, by the tensors' names."""
+
+    shapes: Mapping[str, Sequence[int]]
+
+    def value(self, value: Value) -> Value:
+        is_shown = not value.static and value.name in self.shapes
+        return Value(value.dtype, self.shapes[value.name]) if is_shown else value
+
+    def node(self, node: Node) -> Node:
+        """A stand-in for the node to count work on."""
+        if node.static or not self.shapes:
+            return node
+        inputs = [value and self.value(value) for value in node.inputs]
+        outputs = [self.value(value).twin() for value in node.outputs]
+        return Node(node.op, inputs, node.attrs, outputs, node.origin)
+
+
+NO_SIZES = Sizes({})
 
 
 def sizes(value: Value | None) -> tuple[int, ...]:
@@ -34,7 +58,7 @@ def byte_count(value: Value) -> int:
 
 
 def macs(node: Node) -> int:
-    """The multiply-adds of a node, with those of one pass through its subgraphs."""
+    """The multiply-adds of a node, with those of its subgraphs."""
     if node.op in ELEMENTWISE or node.op in RESHAPES:
         return 0
     inputs, y = node.inputs, node.y
@@ -67,8 +91,30 @@ def macs(node: Node) -> int:
         case "If":
             return max(sum(map(macs, body.graph.nodes)) for body in node.bodies)
         case "Loop" | "Scan":
-            return sum(macs(inner) for body in node.bodies for inner in body.graph.nodes)
+            return sum(map(macs, node["body"].graph.nodes)) * (_passes(node) or 1)
     return 0
+
+
+def is_counted(node: Node) -> bool:
+    """Whether `macs` is the node's real work, and not a guess at open sizes or at a trip count."""
+    if not node.bodies:
+        return node.static or not macs(node)
+    if not macs(node):
+        return True
+    inner = (each for body in node.bodies for each in body.graph.nodes)
+    return all(map(is_counted, inner)) and (node.op == "If" or _passes(node) is not None)
+
+
+def has_weights(node: Node) -> bool:
+    return node.op in ("Conv", "Gemm", "MatMul") and bool(node.operands[1].constant)
+
+
+def _passes(node: Node) -> int | None:
+    if node.op == "Loop":
+        return params.trip_count(node.inputs, node["body"])
+    scanned = node.explicit_inputs[-node["num_scan_inputs"]]
+    steps = scanned.dims[(node["scan_input_axes"] or (0,))[0]] if scanned and scanned.dims else None
+    return steps if isinstance(steps, int) else None
 
 
 def _last(value: Value) -> int:

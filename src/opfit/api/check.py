@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypedDict, Unpack, overload
 
-from opfit.analysis.idioms import mark_idioms
-from opfit.analysis.shape_arithmetic import mark_pending
-from opfit.api.diagnostics import Diagnostics
+from msgspec.structs import replace
+
+from opfit.analysis.finite import guarded_inputs
+from opfit.analysis.work import NO_SIZES, is_counted
 from opfit.errors import OpfitError, suggest
+from opfit.evaluate.state import find_states
 from opfit.formats.hub import resolve
 from opfit.formats.onnx.load import Model, declared_inputs, load
-from opfit.formats.onnx.pins import Pins
+from opfit.formats.onnx.pins import Pins, require_static
 from opfit.formats.onnx.source import ModelLike, open_model
-from opfit.ir.graph import OPAQUE, Graph
-from opfit.partition.stages import Stage, partition
-from opfit.partition.summary import summarize
+from opfit.formats.onnx.validity import misstates_its_kernel
+from opfit.ir.graph import OPAQUE
+from opfit.pipeline.diagnostics import Cures, Diagnostics
 from opfit.results.check import CheckResult
+from opfit.results.explanation import Explanation
 from opfit.samples.images import ImageOptions
-from opfit.samples.reader import read_samples
+from opfit.samples.reader import Samples, read_samples
 from opfit.targets.catalog import TargetLike, builtin_names, load_target
 from opfit.targets.legality import LegalityChecker
 from opfit.verify.diagnosis import blaming_a_broken_model
+
+_MISSTATED = "Its kernel_shape contradicts its weights."
 
 
 class Pinning(TypedDict, total=False):
@@ -43,6 +49,8 @@ def check(
     precision: str | None = None,
     deny: Collection[str] = (),
     detailed: bool | None = None,
+    state: Mapping[str, str] | None = None,
+    explain: str | None = None,
     **pinning: Unpack[Pinning],
 ) -> CheckResult: ...
 @overload
@@ -53,6 +61,8 @@ def check(
     precision: str | None = None,
     deny: Collection[str] = (),
     detailed: bool | None = None,
+    state: Mapping[str, str] | None = None,
+    explain: str | None = None,
     **pinning: Unpack[Pinning],
 ) -> list[CheckResult]: ...
 def check(
@@ -62,9 +72,11 @@ def check(
     precision: str | None = None,
     deny: Collection[str] = (),
     detailed: bool | None = None,
+    state: Mapping[str, str] | None = None,
+    explain: str | None = None,
     **pinning: Unpack[Pinning],
 ) -> CheckResult | list[CheckResult]:
-    """Judge a model's own nodes on one target, on a list of them, or on all the built-in ones.
+    """Check a model's own nodes on one target, on a list of them, or on all the built-in ones.
 
     `detailed` results have a record of every node and, on named targets, the rewrites that cure
     each cause. They take longer, so that is the default only where targets are named.
@@ -72,36 +84,58 @@ def check(
     several = target is None or isinstance(target, list | tuple)
     checkers = checkers_for(target if several else [target], precision, deny)
     detailed = target is not None if detailed is None else detailed
-    cures = detailed and target is not None
     loaded = load_pinned(model, **pinning)
     graph = loaded.graph
     name = model if isinstance(model, str) else loaded.source.name
+    states = dict(find_states(graph, state))
+    if explain is not None:
+        require_static(graph.inputs)
+    is_pinned = all(value.static or value.dtype == OPAQUE for value in graph.inputs.values())
+    results = []
     with blaming_a_broken_model(loaded):
-        mark_idioms(graph)
-        mark_pending(graph)
-        results = [
-            _result(name, loaded.node_count, Diagnostics(graph, checker), None, detailed, cures)
-            for checker in checkers
-        ]
+        sizes = NO_SIZES
+        if pinning.get("inputs") is not None and not all(map(is_counted, graph.nodes)):
+            from opfit.runtime.observing import measure_sizes  # Late: it starts onnxruntime.
+
+            sizes = measure_sizes(
+                graph, samples_for(loaded, pinning["inputs"], pinning.get("images"))
+            )
+        for checker in checkers:
+            diagnostics, cures, explanation = Diagnostics(graph, checker), None, None
+            wants_cures = detailed and target is not None and is_pinned and diagnostics.has_findings
+            if wants_cures or explain is not None:
+                cures, explanation = _dry_run(loaded, checker, explain)
+            result = diagnostics.result(name, loaded.node_count, None, sizes, detailed, cures)
+            results.append(replace(result, states=states, explanation=explanation))
+    loaded.require_unchanged()
     return results if several else results[0]
 
 
-def check_graph(
-    name: str,
-    graph: Graph,
-    node_count: int,
-    checker: LegalityChecker,
-    stages: Sequence[Stage] | None = None,
-) -> CheckResult:
-    """The check of a graph with pinned shapes, without cures. `stages` replaces the partition."""
-    mark_idioms(graph)
-    return _result(name, node_count, Diagnostics(graph, checker), stages, records=True, cures=False)
+def samples_for(model: Model, given: Any, images: ImageOptions | None) -> Samples:
+    guarded = guarded_inputs(model.graph)
+    names = [name for name, value in model.graph.inputs.items() if value in guarded]
+    return read_samples(given, model.graph.inputs, images, may_hold_nan=names)
+
+
+def _dry_run(
+    model: Model, checker: LegalityChecker, explain: str | None
+) -> tuple[Cures, Explanation | None]:
+    """The passes of `fit` itself, so that no cure is named that it would not apply."""
+    from opfit.pipeline import driver, options, summary  # Late: they bring in every rewrite.
+
+    graph = model.graph
+    node = None if explain is None else options.require_node(graph, explain)
+    context = options.first_context(graph, checker, options.device_precision(checker, False))
+    misstated = dict.fromkeys((n.name for n in graph.nodes if misstates_its_kernel(n)), _MISSTATED)
+    context = dataclasses.replace(context, explain=node.name if node else None, host=misstated)
+    compiled = driver.compile_model(driver.Job(model), context)
+    return summary.cures(compiled, graph), summary.explanation(compiled, node) if node else None
 
 
 def checkers_for(
     targets: Sequence[TargetLike] | None, precision: str | None, deny: Collection[str]
 ) -> list[LegalityChecker]:
-    """A judge for each target given, or else for each built-in one that has the precision."""
+    """A checker for each target given, or else for each built-in one that has the precision."""
     if targets is not None:
         return [LegalityChecker(load_target(target), precision, deny) for target in targets]
     builtins = [load_target(name) for name in builtin_names()]
@@ -123,29 +157,3 @@ def load_pinned(model: ModelLike, **pinning: Unpack[Pinning]) -> Model:
         sample_shapes = dict(read_samples(inputs, needed, pinning.get("images")).shapes)
     shapes, dims = pinning.get("shapes") or {}, pinning.get("dims") or {}
     return load(source, Pins(shapes, dims, values, sample_shapes))
-
-
-def _result(
-    name: str,
-    node_count: int,
-    diagnostics: Diagnostics,
-    stages: Sequence[Stage] | None,
-    records: bool,
-    cures: bool,
-) -> CheckResult:
-    graph, checker = diagnostics.graph, diagnostics.checker
-    if stages is None:
-        stages = partition(graph, diagnostics.refused())
-    tensors = {name: value for name, value in graph.inputs.items() if value.dtype != OPAQUE}
-    return CheckResult(
-        model=name,
-        target=checker.target.name,
-        precision=checker.precision,
-        node_count=node_count,
-        open_inputs={name: value.dims for name, value in tensors.items() if not value.static},
-        placement=summarize(stages, diagnostics.assessments, records),
-        verdicts=diagnostics.verdicts(),
-        causes=diagnostics.causes(cures),
-        findings=diagnostics.findings(),
-        notes=diagnostics.notes(),
-    )

@@ -35,6 +35,7 @@ def extract(
     part = _part(graph, _with_context(graph, found), loaded.graph)
     try:
         save(part, path, lowest_opset(part, loaded.opset))
+        loaded.require_unchanged()
     except BaseException:
         path.unlink(missing_ok=True)
         raise

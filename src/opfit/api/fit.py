@@ -2,25 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack, cast
 
-from opfit.api.check import Pinning, load_pinned
+import msgspec
+
+from opfit.api.check import Pinning, load_pinned, samples_for
+from opfit.api.delivery import require_dump_folder, write_folder, write_passes
+from opfit.evaluate.state import find_states
+from opfit.folder.staging import staged
 from opfit.formats.onnx.pins import require_static
 from opfit.formats.onnx.source import ModelLike
 from opfit.formats.onnx.validity import require_true_kernels
-from opfit.pipeline.driver import Job
-from opfit.pipeline.options import chosen_rewrites, pinned_nodes
-from opfit.pipeline.precision import Metric, Quantizing, rounds_without_calibration
+from opfit.pipeline import options
+from opfit.pipeline.driver import Job, compile_model
+from opfit.pipeline.outcome import fit_result
 from opfit.progress import Progress, silent
 from opfit.results.fit import FitResult
 from opfit.rewrites.base import Rewrite
-from opfit.samples.reader import read_samples
+from opfit.runtime.observing import measure_sizes
 from opfit.targets.catalog import TargetLike, load_target
 from opfit.targets.legality import LegalityChecker
 from opfit.verify.diagnosis import blaming_a_broken_model
+from opfit.verify.verifier import Verifier
+
+if TYPE_CHECKING:
+    from opfit.quantize.config import Metric, RangeMethod
 
 _CALIBRATION_SAMPLES_VERIFIED = 2
 
@@ -35,6 +46,7 @@ def fit(
     min_sqnr: float = 20.0,
     ranges: str = "mse",
     metric: Metric | None = None,
+    state: Mapping[str, str] | None = None,
     approximate: bool = False,
     host: Collection[str] = (),
     cut: Collection[str] = (),
@@ -42,35 +54,80 @@ def fit(
     skip: Collection[str] = (),
     rewrites: Sequence[Rewrite] = (),
     verify: bool = True,
+    explain: str | None = None,
+    dump_passes: str | PathLike[str] | None = None,
     progress: Progress = silent,
     **pinning: Unpack[Pinning],
 ) -> FitResult:
     """Rewrite, cut, verify and write a model for a target. docs/commands.md has the options."""
     checker = LegalityChecker(load_target(target), precision, _names(deny))
-    allowed = chosen_rewrites(rewrites, _names(skip), approximate)
+    device = options.device_precision(checker, is_calibrated=calibration is not None)
     loaded = load_pinned(model, **pinning)
-    require_static(loaded.graph.inputs)
-    require_true_kernels(loaded.graph)
+    graph, images = loaded.graph, pinning.get("images")
+    require_static(graph.inputs)
+    require_true_kernels(graph)
+    explained = None if explain is None else options.require_node(graph, explain)
+    states = find_states(graph, state)
+    context = options.first_context(graph, checker, device, rewrites)
+    context = replace(
+        context,
+        approximate=approximate,
+        skip=options.skipped(_names(skip), context.rewrites),
+        host=options.pinned_nodes(graph, _names(host), _names(cut)),
+        explain=explained.name if explained else None,
+    )
 
     given = pinning.get("inputs"), calibration
-    samples, calibrating = (
-        None if x is None else read_samples(x, loaded.graph.inputs, pinning.get("images"))
-        for x in given
-    )
-    quantizing = None
-    if calibrating or (precision and rounds_without_calibration(checker)):
-        measuring = calibrating or samples
-        quantizing = Quantizing(checker, measuring, min_sqnr, ranges, metric, _names(skip))
+    samples, calibrating = (None if x is None else samples_for(loaded, x, images) for x in given)
+    if calibrating or (precision and device is checker and checker.scheme):
+        from opfit.quantize.config import QuantizationConfig, usable_samples
+        from opfit.verify.probes import plain_probes
+
+        usable = usable_samples(checker, calibrating or samples, ranges)
+        repeats = len(calibrating or samples or ()) - len(usable or ())
+        probes = () if checker.scheme and checker.scheme.needs_calibration else plain_probes(graph)
+        method = cast("RangeMethod", ranges)
+        config = QuantizationConfig(
+            checker,
+            usable,
+            repeats,
+            probes,
+            states,
+            min_sqnr,
+            method,
+            metric,
+            context.skip,
+            progress,
+        )
+        context = replace(context, quantization=config)
     if calibrating and not samples:
         samples = calibrating[:_CALIBRATION_SAMPLES_VERIFIED]
 
     name = model if isinstance(model, str) else loaded.source.name
     directory = Path(output or f"{Path(name).stem}-{checker.target.name}")
-    pinned = pinned_nodes(loaded.graph, _names(host), _names(cut))
     protected = [Path(x) for x in (loaded.source.path, *given) if isinstance(x, str | PathLike)]
-    with blaming_a_broken_model(loaded):
-        job = Job(name, loaded, checker, directory, allowed, pinned, samples, quantizing)
-        return job.run(verify, protected, progress)
+    if dump_passes is not None:
+        require_dump_folder(Path(dump_passes), directory)
+    with (
+        blaming_a_broken_model(loaded),
+        staged(directory, protected) as out,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        # onnxruntime runs the original on one core while the graph is rewritten on another.
+        verifier = pool.submit(Verifier, loaded, samples) if verify else None
+        unquantized = device if device and device.scheme and not context.quantization else None
+        job = Job(loaded, out.path, verifier, unquantized, min_sqnr, progress)
+        compiled = compile_model(job, context)
+        if dump_passes is not None:
+            write_passes(Path(dump_passes), graph, compiled)
+        sizes = measure_sizes(graph, samples)
+        result = fit_result(name, directory, loaded, compiled, device, sizes, explained, states)
+        loaded.require_unchanged()
+        if not result.failure:
+            write_folder(out.path, job, compiled, result, images)
+            loaded.require_unchanged()
+            result = msgspec.structs.replace(result, kept=out.commit())
+    return result
 
 
 def _names(given: Collection[str]) -> Collection[str]:

@@ -12,14 +12,16 @@ from typing import Any
 import numpy as np
 
 from opfit.errors import OpfitError
-from opfit.folder.plan import declared_inputs, read_plan
+from opfit.folder.plan import read_plan, samples_for_plan
 from opfit.formats.onnx.source import open_model
 from opfit.ir.graph import Array
 from opfit.progress import Progress, silent
+from opfit.results.plan import Plan
 from opfit.results.run import RunResult
 from opfit.runtime.runner import session_of
+from opfit.samples.arrays import UNNAMED, open_arrays
 from opfit.samples.images import ImageOptions
-from opfit.samples.reader import SamplesLike, read_samples
+from opfit.samples.reader import Samples, SamplesLike
 from opfit.samples.writing import write_npz
 from opfit.session import RunError
 from opfit.verify.outputs import as_array
@@ -36,14 +38,15 @@ def run(
 ) -> RunResult:
     """Run the plan in onnxruntime, and save the outputs as an .npz file if `output` names one.
 
-    A stage's quantized twin runs in its place, unless `quantized` is false.
+    A stage's quantized twin runs in its place, unless `quantized` is false. Images are read with
+    the options of the fit, unless `images` gives others.
     """
     folder = Path(directory)
     plan = read_plan(folder)
-    samples = read_samples(inputs, declared_inputs(plan), images)
+    samples = samples_for_plan(plan, inputs, images)
     files = [(quantized and stage.quantized) or stage.file for stage in plan.stages]
     if output is not None:
-        _require_free(Path(output), inputs)
+        _require_free(Path(output), samples, plan, folder)
     sessions = []
     for file in files:
         with _blaming(f"Cannot load {file!r}", "Fit the model again."):
@@ -86,14 +89,29 @@ def _stack(values: Sequence[Any]) -> Array | list[Any]:
     return np.stack(values) if is_regular else list(values)
 
 
-def _require_free(output: Path, inputs: SamplesLike) -> None:
-    """Only an earlier result may be replaced: never the samples, a model or a plan."""
+def _require_free(output: Path, samples: Samples, plan: Plan, folder: Path) -> None:
+    """Only an earlier result may be replaced: never a sample, a model or a file of the fit."""
     if not output.exists():
         return
-    if isinstance(inputs, str | os.PathLike) and output.samefile(inputs):
-        raise OpfitError(f"{str(output)!r} holds the inputs.", "Name another file with -o.")
-    if output.is_dir() or output.suffix != ".npz":
-        raise OpfitError(f"{str(output)!r} exists, and is no .npz.", "Name another file with -o.")
+    if any(map(output.samefile, samples.files)):
+        problem = "holds the inputs"
+    elif output.is_dir() or output.suffix != ".npz":
+        problem = "exists, and is no .npz"
+    elif output.resolve().is_relative_to(folder.resolve() / "vendor"):
+        problem = "is one of the files for the vendor's tools"
+    elif _holds_samples(output, plan):
+        problem = "holds samples"
+    else:
+        return
+    raise OpfitError(f"{str(output)!r} {problem}.", "Name another file with -o.")
+
+
+def _holds_samples(path: Path, plan: Plan) -> bool:
+    inputs = {tensor.name for tensor in plan.inputs} - {tensor.name for tensor in plan.outputs}
+    try:
+        return not open_arrays(path).keys().isdisjoint({UNNAMED, *inputs})
+    except OpfitError:  # A damaged file is nobody's samples.
+        return False
 
 
 def _save(path: Path, outputs: Mapping[str, Any]) -> None:

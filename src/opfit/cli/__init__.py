@@ -13,11 +13,14 @@ from opfit.cli.failures import BAD_INPUT, explain
 from opfit.cli.parser import build_parser
 from opfit.cli.status import Status
 
+_OBJECTS_PER_COLLECTION = 500_000
+
 
 def main() -> int:
     """The process: `execute`, with the settings that suit a program that is about to exit."""
-    # A graph is a great many objects that all live to the end, so collections find nothing.
-    gc.disable()
+    # A graph is a great many objects that mostly live to the end. Rare collections still free the
+    # attempts that were dropped, whose nodes and values refer to each other.
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     # Unwinding as on Ctrl-C removes a half-written folder.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     status = execute(sys.argv[1:])

@@ -46,4 +46,4 @@ def _attempt(checker: Checker, model: str) -> Outcome:
         worded = in_words(error)
         return Unreadable(model, worded.cause, worded.next_step)
     finally:
-        gc.collect()  # The last model's graph, since automatic collection is off.
+        gc.collect()  # The last model's graph, since automatic collections are rare.

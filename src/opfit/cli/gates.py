@@ -19,7 +19,9 @@ def failed_gates(result: CheckResult, options: Namespace) -> Iterator[str]:
     if options.max_stages is not None and len(placement.stages) > options.max_stages:
         stages = counted(len(placement.stages), "stage")
         yield f"{where} has {stages}, over --max-stages {options.max_stages}."
-    if options.min_share is not None and placement.share < options.min_share:
+    if options.min_share and placement.share is None:
+        yield f"{where} has open sizes, so its share is not known. Pin them, or add --inputs."
+    elif options.min_share and placement.share is not None and placement.share < options.min_share:
         share = f"{percent(placement.share)} of its work on the accelerator"
         yield f"{where} has {share}, under --min-share {100 * options.min_share:g}%."
 

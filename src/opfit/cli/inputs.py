@@ -3,25 +3,46 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from dataclasses import fields
+from collections.abc import Iterable
+from dataclasses import fields, replace
+from typing import Any
 
 from opfit.api.check import Pinning
+from opfit.errors import OpfitError
 from opfit.samples.images import ImageOptions
 
 
 def pinning(options: Namespace) -> Pinning:
     return Pinning(
-        shapes=dict(options.shape),
-        dims=dict(options.dim),
-        values=dict(options.value),
+        shapes=_by_name("--shape", options.shape),
+        dims=_by_name("--dim", options.dim),
+        values=_by_name("--value", options.value),
         inputs=options.inputs,
         images=images(options),
     )
 
 
-def images(options: Namespace) -> ImageOptions:
-    given = {field.name: getattr(options, field.name) for field in fields(ImageOptions)}
-    return ImageOptions(**{name: value for name, value in given.items() if value is not None})
+def states(options: Namespace) -> dict[str, str] | None:
+    """None leaves it to detection."""
+    if None in options.state and any(options.state):
+        raise OpfitError("--state none contradicts the other --state.", "Leave one of them out.")
+    return _by_name("--state", filter(None, options.state)) if options.state else None
+
+
+def images(options: Namespace, base: ImageOptions | None = None) -> ImageOptions | None:
+    """`base` with the options that were given."""
+    every = {field.name: getattr(options, field.name) for field in fields(ImageOptions)}
+    given = {name: value for name, value in every.items() if value is not None}
+    return replace(base or ImageOptions(), **given) if given else base
+
+
+def _by_name(flag: str, pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, value in pairs:
+        if found.setdefault(name, value) != value:
+            both = " and ".join(_spelled(each) for each in (found[name], value))
+            raise OpfitError(f"{flag} gives {name!r} twice: {both}.", "Give one of them.")
+    return found
 
 
 def repeated(options: Namespace) -> list[str]:
@@ -33,7 +54,8 @@ def repeated(options: Namespace) -> list[str]:
         for each in given if isinstance(given, list) else filter(None, [given]):
             is_named = name in ("shape", "dim", "value")
             words += [f"--{name}", f"{each[0]}={_spelled(each[1])}" if is_named else _spelled(each)]
-    return words
+    pairs = ("=".join(pair) if pair else "none" for pair in options.state)
+    return words + [word for pair in pairs for word in ("--state", pair)]
 
 
 def _spelled(value: object) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from argparse import SUPPRESS, _ActionsContainer
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -22,45 +21,48 @@ exit status: 0 done, 1 the answer is no, 2 bad input or usage"""
 
 
 def _check(parser: Parser) -> None:
-    parser.add_argument("models", nargs="+", metavar="MODEL", help=_MODEL_HELP)
+    parser.add("models", nargs="+", metavar="MODEL", help=_MODEL_HELP)
     _targets(parser, "with none, all side by side")
     _judging(parser)
-    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a report to browse")
+    parser.add("--html", type=Path, metavar="FILE", help="also write a report to browse")
+    _explain(parser)
     _gates(parser)
     _pins(parser)
 
 
 def _fit(parser: Parser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    parser.add("model", metavar="MODEL", help=_MODEL_HELP)
     _targets(parser, "required", required=True)
     _output(parser, "DIR", "the folder to write; default: MODEL-TARGET")
     _judging(parser)
-    group = parser.add_argument_group("rewriting and placement")
-    _flag(group, "--approximate", "allow rewrites that change values beyond rounding")
-    _many(group, "--skip", "REWRITE", "turn a rewrite off; see opfit rewrites")
-    _many(group, "--host", "PATTERN", "keep the nodes that match on the host")
-    _many(group, "--cut", "TENSOR", "put a border here; the lighter side goes to the host")
-    _flag(group, "--no-verify", "do not compare the result with the original")
-    group = parser.add_argument_group("quantization")
-    group.add_argument("--calibration", type=Path, metavar="X", help="quantize, on these samples")
-    group.add_argument(
+    parser.section("rewriting and placement")
+    _flag(parser, "--approximate", "allow rewrites that change values beyond rounding")
+    _many(parser, "--skip", "REWRITE", "turn a rewrite off; see opfit rewrites")
+    _many(parser, "--host", "PATTERN", "keep the nodes that match on the host")
+    _many(parser, "--cut", "TENSOR", "put a border here; the lighter side goes to the host")
+    _flag(parser, "--no-verify", "do not compare the result with the original")
+    _explain(parser)
+    parser.add("--dump-passes", type=Path, metavar="DIR", help="save the graph after each pass")
+    parser.section("quantization")
+    parser.add("--calibration", type=Path, metavar="X", help="quantize, on these samples")
+    parser.add(
         "--min-sqnr",
         type=values.number,
         default=20.0,
         metavar="DB",
         help="the accuracy floor for each output; default: 20",
     )
-    _choice(group, "--ranges", ("mse", "minmax", "percentile"), "how to choose ranges", "mse")
+    _choice(parser, "--ranges", ("mse", "minmax", "percentile"), "how to choose ranges", "mse")
     _gates(parser)
     _pins(parser)
 
 
 def _run(parser: Parser) -> None:
-    parser.add_argument("directory", type=Path, metavar="DIR", help="a folder that fit wrote")
-    parser.add_argument("--inputs", type=Path, required=True, metavar="X", help="what to run on")
+    parser.add("directory", type=Path, metavar="DIR", help="a folder that fit wrote")
+    parser.add("--inputs", type=Path, required=True, metavar="X", help="what to run on")
     _output(parser, "Y.npz", "save the outputs")
     _flag(parser, "--float", "run the float stages, not their quantized twins")
-    parser.add_argument(
+    parser.add(
         "--compare",
         type=Path,
         metavar="DUMP",
@@ -70,32 +72,30 @@ def _run(parser: Parser) -> None:
 
 
 def _ops(parser: Parser) -> None:
-    parser.add_argument("operator", nargs="?", metavar="OPERATOR", help="ONNX's or a vendor's name")
+    parser.add("operator", nargs="?", metavar="OPERATOR", help="ONNX's or a vendor's name")
     _targets(parser, "with none, all")
-    parser.add_argument("--search", metavar="TEXT", help="search names, limits and notes")
-    parser.add_argument(
-        "--examples", type=Path, metavar="DIR", help="write a small model for each operator"
-    )
+    parser.add("--search", metavar="TEXT", help="search names, limits and notes")
+    parser.add("--examples", type=Path, metavar="DIR", help="write a small model for each operator")
 
 
 def _rewrites(parser: Parser) -> None:
-    parser.add_argument("name", nargs="?", metavar="NAME", help="a rewrite, or an operator")
+    parser.add("name", nargs="?", metavar="NAME", help="a rewrite, or an operator")
 
 
 def _extract(parser: Parser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
-    parser.add_argument("node", metavar="NODE", help="a node's name, as check shows it")
+    parser.add("model", metavar="MODEL", help=_MODEL_HELP)
+    parser.add("node", metavar="NODE", help="a node's name, as check shows it")
     _output(parser, "FILE", "the model to write; default: MODEL-OPERATOR.onnx")
     _pins(parser)
 
 
 def _schema(parser: Parser) -> None:
-    parser.add_argument("schema", type=str.lower, choices=("check", "fit", "ops", "plan", "target"))
+    parser.add("schema", choices=("check", "fit", "ops", "plan", "target"))
 
 
 def _completion(parser: Parser) -> None:
-    parser.add_argument("shell", type=str.lower, choices=("bash", "fish", "zsh"))
-    parser.add_argument("--line", help="print what may end this command line, not the script")
+    parser.add("shell", choices=("bash", "fish", "zsh"))
+    parser.add("--line", help="print what may end this command line, not the script")
 
 
 COMMANDS: dict[str, tuple[str, str, Callable[[Parser], None]]] = {
@@ -116,20 +116,27 @@ def build_parser() -> Parser:
     parser = Parser(prog="opfit", usage="opfit COMMAND [options]", epilog=_EPILOG)
     listed = "".join(f"\n  {name:12}{summary}" for name, (_, summary, _) in COMMANDS.items())
     parser.description = f"{opfit.__doc__}\n\ncommands:{listed}"
-    parser.add_argument("--version", action="version", version=f"opfit {opfit.__version__}")
-    commands = parser.add_subparsers(dest="command", help=SUPPRESS, prog="opfit")
-    for name, (arguments, summary, add_options) in COMMANDS.items():
-        command = commands.add_parser(name, description=f"{summary.capitalize()}.")
-        command.usage = " ".join(filter(None, ("opfit", name, arguments, "[options]")))
-        add_options(command)
-        _choice(command, "--format", ("text", "json", "markdown"), "what to print", "text")
-        command.add_argument("-v", "--verbose", action="store_true", help="leave nothing out")
-    parser.commands = commands.choices
+    parser.add("--version", action="version", version=f"opfit {opfit.__version__}")
+    parser.commands = {name: _command(name) for name in COMMANDS}
     return parser
 
 
+def _command(name: str) -> Parser:
+    arguments, summary, add_options = COMMANDS[name]
+    usage = " ".join(filter(None, ("opfit", name, arguments, "[options]")))
+    command = Parser(f"opfit {name}", usage=usage, description=f"{summary.capitalize()}.")
+    _choice(command, "--format", ("text", "json", "markdown"), "what to print", "text")
+    command.add("-v", "--verbose", action="store_true", help="leave nothing out")
+    add_options(command)
+    return command
+
+
+def _explain(parser: Parser) -> None:
+    parser.add("--explain", metavar="NODE", help="show the rewrites tried for a node, and why")
+
+
 def _targets(parser: Parser, without: str, required: bool = False) -> None:
-    parser.add_argument(
+    parser.add(
         "-t",
         "--target",
         action="append",
@@ -140,16 +147,16 @@ def _targets(parser: Parser, without: str, required: bool = False) -> None:
 
 
 def _judging(parser: Parser) -> None:
-    parser.add_argument(
+    parser.add(
         "--precision", type=str.lower, metavar="P", help="one of the target's; see opfit targets"
     )
     _many(parser, "--deny", "OP", "treat an operator as unsupported")
 
 
 def _gates(parser: Parser) -> None:
-    group = parser.add_argument_group("gates, which exit with 1")
-    group.add_argument("--max-stages", type=values.count, metavar="N", help="at most N stages")
-    group.add_argument(
+    parser.section("gates, which exit with 1")
+    parser.add("--max-stages", type=values.count, metavar="N", help="at most N stages")
+    parser.add(
         "--min-share",
         type=values.share,
         metavar="SHARE",
@@ -158,47 +165,46 @@ def _gates(parser: Parser) -> None:
 
 
 def _pins(parser: Parser) -> None:
-    group = parser.add_argument_group("inputs")
-    _many(group, "--shape", "NAME=1,3,224,224", "pin an input's shape", values.shape)
-    _many(group, "--dim", "NAME=1", "pin a named dimension", values.dim)
-    _many(group, "--value", "NAME=16000", "turn an input into a constant", values.value)
-    group.add_argument(
+    parser.section("inputs")
+    _many(parser, "--shape", "NAME=1,3,224,224", "pin an input's shape", values.shape)
+    _many(parser, "--dim", "NAME=1", "pin a named dimension", values.dim)
+    _many(parser, "--value", "NAME=16000", "turn an input into a constant", values.value)
+    _many(parser, "--state", "OUT=IN", "this output feeds that input; or none", values.state)
+    parser.add(
         "--inputs", type=Path, metavar="X", help="real inputs: .npz, .npy, or a folder of those"
     )
     _images(parser)
 
 
 def _images(parser: Parser) -> None:
-    group = parser.add_argument_group("images as samples, (pixel - mean) * scale")
-    _choice(group, "--resize", ("stretch", "crop", "letterbox"), "to the input's size")
-    group.add_argument("--mean", type=values.numbers, metavar="R,G,B", help="default: 0")
-    group.add_argument("--scale", type=values.numbers, metavar="R,G,B", help="default: 1/255")
-    _choice(group, "--channels", ("rgb", "bgr"), "the model's channel order")
-    _choice(group, "--layout", ("nchw", "nhwc"), "where the shape leaves it open")
+    parser.section("images as samples, (pixel - mean) * scale")
+    _choice(parser, "--resize", ("stretch", "crop", "letterbox"), "to the input's size")
+    parser.add("--mean", type=values.numbers, metavar="R,G,B", help="default: 0")
+    parser.add("--scale", type=values.numbers, metavar="R,G,B", help="default: 1/255")
+    _choice(parser, "--channels", ("rgb", "bgr"), "the model's channel order")
+    _choice(parser, "--layout", ("nchw", "nhwc"), "where the shape leaves it open")
 
 
 def _output(parser: Parser, metavar: str, text: str) -> None:
-    parser.add_argument("-o", "--output", type=Path, metavar=metavar, help=text)
+    parser.add("-o", "--output", type=Path, metavar=metavar, help=text)
 
 
-def _flag(group: _ActionsContainer, flag: str, text: str) -> None:
-    group.add_argument(flag, action="store_true", help=text)
+def _flag(parser: Parser, flag: str, text: str) -> None:
+    parser.add(flag, action="store_true", help=text)
 
 
 def _many(
-    group: _ActionsContainer, flag: str, metavar: str, text: str, read: Callable[[str], Any] = str
+    parser: Parser, flag: str, metavar: str, text: str, read: Callable[[str], Any] = str
 ) -> None:
-    group.add_argument(flag, action="append", default=[], type=read, metavar=metavar, help=text)
+    parser.add(flag, action="append", default=[], type=read, metavar=metavar, help=text)
 
 
 def _choice(
-    group: _ActionsContainer,
+    parser: Parser,
     flag: str,
     choices: tuple[str, ...],
     text: str,
     default: str | None = None,
 ) -> None:
     metavar = "|".join(choices)
-    group.add_argument(
-        flag, type=str.lower, choices=choices, default=default, metavar=metavar, help=text
-    )
+    parser.add(flag, choices=choices, default=default, metavar=metavar, help=text)

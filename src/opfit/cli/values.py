@@ -40,6 +40,11 @@ def value(text: str) -> tuple[str, Any]:
         return name, number(given)
 
 
+def state(text: str) -> tuple[str, str] | None:
+    """None stands for `none`."""
+    return None if text.lower() == "none" else _named(text, "next_state=state")
+
+
 def count(text: str) -> int:
     if not text.strip().isdecimal():
         raise ArgumentTypeError(f"{text!r} is not a whole number from 0 up")

@@ -7,14 +7,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
+import numpy as np
 import onnx
+from msgspec.structs import asdict, replace
 
+from opfit.analysis.finite import guarded_inputs
 from opfit.errors import OpfitError
 from opfit.folder.writer import stage_file
-from opfit.ir.graph import OPAQUE, Array, Graph, Value
+from opfit.formats.onnx.load import Model
+from opfit.ir.graph import OPAQUE, Value
 from opfit.ir.types import dtype_of, type_name
 from opfit.partition.stages import Stage
-from opfit.results.plan import FORMAT, Plan, PlanStage, PlanTensor
+from opfit.results.plan import FORMAT, Plan, PlanImages, PlanStage, PlanTensor
+from opfit.samples.images import ImageOptions
+from opfit.samples.reader import Samples, SamplesLike, read_samples
 
 if TYPE_CHECKING:
     from opfit.targets.legality import LegalityChecker
@@ -29,21 +35,28 @@ class _Header(msgspec.Struct):
 
 def write_plan(
     path: Path,
-    graph: Graph,
+    model: Model,
     stages: Sequence[Stage],
     checker: LegalityChecker,
     quantized: Mapping[int, Path] | None = None,
-    pinned_values: Mapping[str, Array] | None = None,
+    arithmetic: str | None = None,
+    images: ImageOptions | None = None,
 ) -> Plan:
     """`quantized` has the quantized twin of each stage that has one, by the stage's position."""
     twins = {index: file.relative_to(path).as_posix() for index, file in (quantized or {}).items()}
+    graph, guarded = model.graph, guarded_inputs(model.graph)
     plan = Plan(
         format=FORMAT,
         target=checker.target.name,
         precision=checker.precision,
-        inputs=_describe(graph.inputs),
+        arithmetic=arithmetic,
+        images=_recorded(images) if images else None,
+        inputs=tuple(
+            replace(tensor, may_hold_nan=graph.inputs[tensor.name] in guarded)
+            for tensor in _describe(graph.inputs)
+        ),
         outputs=_describe(graph.outputs),
-        pinned_values={name: data.tolist() for name, data in (pinned_values or {}).items()},
+        pinned_values={name: data.tolist() for name, data in model.pinned_values.items()},
         stages=tuple(
             PlanStage(
                 file=stage_file(index, stage),
@@ -84,10 +97,24 @@ def read_plan(directory: Path) -> Plan:
     return plan
 
 
-def declared_inputs(plan: Plan) -> dict[str, Value]:
-    """The inputs that running the plan takes."""
+def samples_for_plan(plan: Plan, given: SamplesLike, images: ImageOptions | None) -> Samples:
+    """Images are read as the fit read them, unless `images` says otherwise."""
     dtypes = {type_name(d): d for d in map(dtype_of, onnx.helper.get_all_tensor_dtypes())}
-    return {t.name: Value(dtypes.get(t.type, OPAQUE), t.shape, t.name) for t in plan.inputs}
+    declared = {t.name: Value(dtypes.get(t.type, OPAQUE), t.shape, t.name) for t in plan.inputs}
+    guarded = [tensor.name for tensor in plan.inputs if tensor.may_hold_nan]
+    return read_samples(given, declared, images or images_of(plan), may_hold_nan=guarded)
+
+
+def images_of(plan: Plan) -> ImageOptions:
+    return ImageOptions(**asdict(plan.images)) if plan.images else ImageOptions()
+
+
+def _recorded(images: ImageOptions) -> PlanImages:
+    mean, scale = (
+        None if given is None else tuple(np.ravel(given).astype(float).tolist())
+        for given in (images.mean, images.scale)
+    )
+    return PlanImages(images.resize, mean or (), scale, images.channels, images.layout)
 
 
 def _describe(

@@ -20,6 +20,7 @@ from opfit.folder import manifest
 
 _ANOTHER = "Name another folder with -o."
 _MAX_NAME_SHOWN = 48
+_SHELF = "kept"
 
 
 class Staging:
@@ -28,24 +29,31 @@ class Staging:
     def __init__(self, directory: Path, workspace: Path) -> None:
         self.path = workspace / "next"
         """Where to write."""
-        self.kept: list[Path] = []
-        """After `commit`: the user's own files that were carried over, relative to the folder."""
         self._directory = directory
         self._workspace = workspace
         self.path.mkdir()
         (workspace / "owned").touch()
 
-    def commit(self) -> None:
-        """Put what was written in the place of the previous result."""
-        directory, previous = self._directory, self._workspace / "previous"
+    def require_owned(self) -> None:
+        """A run that finishes first takes away the workspaces of the others."""
         if not (self._workspace / "owned").exists():
-            raise OpfitError(f"Another run has written {str(directory)!r} meanwhile.", _ANOTHER)
+            cause = f"Another run has written {str(self._directory)!r} meanwhile."
+            raise OpfitError(cause, _ANOTHER) from None
+
+    def commit(self) -> tuple[str, ...]:
+        """Put what was written in the place of the previous result.
+
+        Gives the user's own files from that one, where they now lie within the folder.
+        """
+        directory, previous = self._directory, self._workspace / "previous"
+        kept: list[Path] = []
+        self.require_owned()
         _require_replaceable(directory)
         manifest.write(self.path)
         directory.parent.mkdir(parents=True, exist_ok=True)
         try:
             if directory.exists():
-                self.kept = [self._carry_over(name) for name in manifest.strangers(directory)]
+                kept = self._carry_over(list(manifest.strangers(directory)))
                 shutil.copymode(directory, self.path)
                 directory.rename(previous)
             self.path.rename(directory)
@@ -56,19 +64,22 @@ class Staging:
                 with suppress(OSError):
                     abandoned.rename(self._workspace / abandoned.name)
 
-    def _carry_over(self, name: Path) -> Path:
-        """Copy a user's file into the new folder, under another name if its own is taken."""
-        source, kept = self._directory / name, name
-        for count in itertools.count(1):
-            if not os.path.lexists(self.path / kept):
-                break
-            kept = name.with_name(f"{name.stem}.kept-{count}{name.suffix}")
-        (self.path / kept).parent.mkdir(parents=True, exist_ok=True)
-        if source.is_dir() and not source.is_symlink():
-            shutil.copytree(source, self.path / kept, symlinks=True)
-        else:
-            shutil.copy2(source, self.path / kept, follow_symlinks=False)
-        return kept
+        return tuple(path.as_posix() for path in kept)
+
+    def _carry_over(self, names: list[Path]) -> list[Path]:
+        """What lay among opfit's files belongs to the old model, and goes where no tool looks."""
+        is_in_the_way = {n: len(n.parts) > 1 or os.path.lexists(self.path / n) for n in names}
+        shelves = (Path(f"{_SHELF}-{number}") for number in itertools.count(1))
+        shelf = next(path for path in shelves if not os.path.lexists(self._directory / path))
+        places = [shelf / name if is_in_the_way[name] else name for name in names]
+        for name, place in zip(names, places):
+            source = self._directory / name
+            (self.path / place).parent.mkdir(parents=True, exist_ok=True)
+            if source.is_dir() and not source.is_symlink():
+                shutil.copytree(source, self.path / place, symlinks=True)
+            else:
+                shutil.copy2(source, self.path / place, follow_symlinks=False)
+        return places
 
 
 @contextmanager
@@ -88,7 +99,13 @@ def staged(directory: str | os.PathLike[str], inputs: Iterable[Path] = ()) -> It
         _require_replaceable(place)
         workspace = Path(tempfile.mkdtemp(prefix=_prefix(place), dir=home))
         try:
-            yield Staging(place, workspace)
+            staging = Staging(place, workspace)
+            try:
+                yield staging
+            except Exception:
+                staging.require_owned()
+                raise
+            staging.require_owned()
         finally:
             if place.exists() or not (workspace / "previous").exists():
                 shutil.rmtree(workspace, ignore_errors=True)

@@ -3,32 +3,48 @@
 from __future__ import annotations
 
 import posixpath
-import re
 from pathlib import Path
-from typing import TypeVar
+from types import ModuleType
+from typing import Any, TypeVar
 
 from opfit.errors import OpfitError
 from opfit.formats.onnx.source import open_model
 
-_SCHEME = "hf://"
-_ADDRESS = re.compile(rf"{_SCHEME}(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<file>.+)")
+_EXAMPLE = "Write it as hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx."
 _Other = TypeVar("_Other")
 
 
 def resolve(model: _Other) -> _Other | Path:
-    """The local copy of `hf://OWNER/NAME[@REVISION]/FILE`. Anything else is returned as it is."""
-    if not isinstance(model, str) or not model.startswith(_SCHEME):
+    """The local copy of the file at an `hf://` address. Anything else is returned as it is."""
+    if not isinstance(model, str) or not model.startswith("hf://"):
         return model
-    address = _ADDRESS.fullmatch(model)
-    if address is None:
-        raise OpfitError(
-            f"{model!r} does not name a file in a repository.",
-            "Write it as hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx.",
-        )
-    path = _download(address, address["file"])
+    client = _client()
+    try:
+        address = client.parse_hf_uri(model)
+    except ValueError as error:
+        raise OpfitError(str(error).rstrip(".") + ".", _EXAMPLE) from None
+    if not address.is_repo or not address.path_in_repo:
+        raise OpfitError(f"{model!r} does not name a file in a repository.", _EXAMPLE)
+    path = _download(client, address, address.path_in_repo)
     for location in _data_files(path):
-        _download(address, posixpath.join(posixpath.dirname(address["file"]), location))
+        _download(
+            client, address, posixpath.join(posixpath.dirname(address.path_in_repo), location)
+        )
     return path
+
+
+def _client() -> ModuleType:
+    try:
+        import huggingface_hub
+    except ImportError:
+        pass
+    else:
+        if hasattr(huggingface_hub, "parse_hf_uri"):
+            return huggingface_hub
+    raise OpfitError(
+        "Reading from the Hub needs a recent huggingface_hub.",
+        "Run: pip install -U huggingface-hub",
+    )
 
 
 def _data_files(path: Path) -> list[str]:
@@ -39,18 +55,19 @@ def _data_files(path: Path) -> list[str]:
     return sorted(set(inside) - {path.name})
 
 
-def _download(address: re.Match[str], file: str) -> Path:
+def _download(client: ModuleType, address: Any, file: str) -> Path:
+    where = {"repo_type": address.type, "revision": address.revision}
     try:
-        from huggingface_hub import hf_hub_download
-    except ImportError:
-        raise OpfitError(
-            "Reading from the Hub needs huggingface_hub.", "Run: pip install huggingface-hub"
-        ) from None
-    try:
-        return Path(hf_hub_download(address["repo"], file, revision=address["revision"]))
+        return Path(client.hf_hub_download(address.id, file, **where))
     except Exception as error:  # Its errors, and those of its HTTP client, share no base class.
-        reason = str(error).partition("\n")[0]
+        next_steps = {
+            client.errors.GatedRepoError: "Accept its terms on its page, then: hf auth login",
+            client.errors.RepositoryNotFoundError: "Check its name. If private: hf auth login",
+            client.errors.RevisionNotFoundError: "Check the revision after the @.",
+            client.errors.RemoteEntryNotFoundError: "Check the file's path within the repository.",
+        }
+        fitting = (step for kind, step in next_steps.items() if isinstance(error, kind))
         raise OpfitError(
-            f"Cannot download {file!r} from {address['repo']}: {reason}",
-            "Check the address and your connection; for a private model, run: hf auth login",
+            f"Cannot download {file!r} from {address.id}: {' '.join(str(error).split())}",
+            next(fitting, "Check your connection."),
         ) from None

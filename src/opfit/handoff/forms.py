@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from opfit.ir.builder import Builder, rebuild
+from opfit.ir.builder import Builder
 from opfit.ir.graph import FLOAT16, FLOAT32, Graph, Node, Origin, Value
 from opfit.ir.types import code_of
-from opfit.partition.stages import Stage
 from opfit.quantize.qdq.stage import QuantizedStage
 
 
@@ -51,15 +50,3 @@ def in_float16(graph: Graph, nodes: Collection[Node], half_borders: bool = False
         Node(node.op, operands, attrs, outputs, node.origin)
     outputs_by_name = {name: form(value, half_borders) for name, value in graph.outputs.items()}
     return Graph(inputs, outputs_by_name, graph.domains)
-
-
-def joined(stages: Sequence[Stage], accelerated: Mapping[int, Graph]) -> tuple[Graph, set[Node]]:
-    """The whole model with other graphs for its accelerator stages, and its host nodes."""
-    whole = stages[0].whole
-    known, on_host = dict(whole.inputs), set[Node]()
-    for index, stage in enumerate(stages):
-        part = accelerated.get(index, stage.graph)
-        linked = rebuild(part, lambda *_: None, {v: known[name] for name, v in part.inputs.items()})
-        known |= linked.outputs
-        on_host.update(() if index in accelerated else linked.nodes)
-    return whole.with_outputs({name: known[name] for name in whole.outputs}), on_host

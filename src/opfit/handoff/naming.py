@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from typing import Any
 
-from opfit.ir.graph import Graph, Namer, Node, Origin, Value
+from opfit.ir.builder import clone
+from opfit.ir.graph import Graph, Namer, Origin, Value
 from opfit.ir.serialize import node_names
 from opfit.quantize.qdq.stage import QuantizedStage
 
@@ -32,15 +32,12 @@ def with_plain_names(stage: QuantizedStage, tensors: bool = True) -> QuantizedSt
     kept = {name for name in given if not tensors or plain(name) == name}
     unique = Namer(kept)
     names = {name: name if name in kept else unique(plain(name)) for name in given}
-    new: dict[Value | None, Any] = {None: None}
-    for value, name in graph.names.items():
-        new[value] = Value(value.dtype, value.dims, names[name], value.constant, value.opaque_type)
-    nodes: dict[Node, Node] = {}
     written = node_names(graph)
-    for node in graph.nodes:
-        inputs, outputs = [new[v] for v in node.inputs], [new[v] for v in node.outputs]
-        nodes[node] = Node(node.op, inputs, node.attrs, outputs, Origin((plain(written[node]),)))
-        nodes[node].idiom = node.idiom
+    new, nodes = clone(
+        graph,
+        lambda x: Value(x.dtype, x.dims, names[graph.names[x]], x.constant, x.opaque_type),
+        lambda node: Origin((plain(written[node]),)),
+    )
     return QuantizedStage(
         Graph(
             {names[name]: new[value] for name, value in graph.inputs.items()},

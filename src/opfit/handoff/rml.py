@@ -39,7 +39,7 @@ def _operations(graph: Graph, checker: LegalityChecker) -> list[dict[str, Any]]:
                 f"RML_OP_{'CONST' if value.constant else 'PLACEHOLDER'}", name, [], name, value.dims
             )
     for node in graph.nodes:
-        kind, name = checker.assess(node).vendor_op or "RML_OP_IDENTITY", written[node]
+        kind, name = checker.assess_graph(graph)[node].vendor_op or "RML_OP_IDENTITY", written[node]
         inputs, output = [names[value] for value in node.operands], names[node.y]
         if node.op in ("Conv", "ConvTranspose") and len(inputs) > 2:
             add(kind, name, inputs[:2], f"{output}/unbiased", node.y.dims)

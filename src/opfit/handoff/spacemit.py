@@ -7,10 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from opfit.handoff.forms import in_float16, integers_only, joined
+from opfit.handoff.forms import in_float16, integers_only
 from opfit.handoff.package import Instructions, Package, command
 from opfit.ir.builder import rebuild
 from opfit.ir.graph import Graph, Node, Value
+from opfit.partition.stages import joined
 from opfit.quantize.qdq.imported import encoding_of
 from opfit.quantize.qdq.stage import QuantizedStage
 

@@ -54,7 +54,14 @@ def _convert(model: str, metafile: str, folder: str) -> str:
 
 def _quantization(package: Package, index: int, stage: QuantizedStage) -> dict[str, Any]:
     for number, arrays in enumerate(package.stage_inputs(index, package.calibration)):
-        for position, array in enumerate(arrays):
+        for position, (value, array) in enumerate(zip(stage.graph.inputs.values(), arrays)):
+            encoding = stage.encodings.get(value)
+            if (
+                encoding and not encoding.is_float
+            ):  # Or a mask's fill would set the toolkit's range.
+                array = array.clip(*(end * encoding.scale for end in encoding.steps)).astype(
+                    array.dtype
+                )
             np.save(package.path(f"stage-{index}/dataset/{position}/{number:03}.npy"), array)
     base, names = package.checker.precision, node_names(stage.graph)
     data_type, scheme = _TYPES.get(base, (base, "default"))

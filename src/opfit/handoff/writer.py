@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from opfit.handoff.package import Feeds, Instructions, Package
-from opfit.partition.stages import Stage
 from opfit.runtime.runner import Runner
 from opfit.samples.writing import write_npz
 from opfit.session import RunError
-from opfit.targets.legality import LegalityChecker
 
 if TYPE_CHECKING:
-    from opfit.quantize.driver import Quantized
+    pass
 
 _NO_VENDOR = Instructions("Give the accelerator stages in ../stages/ to the vendor's compiler.")
 _SCRIPT_HEAD = ["#!/bin/sh", "set -e", 'cd "$(dirname "$0")"', ""]
@@ -32,25 +28,9 @@ opfit run .. --inputs reference/inputs.npz --compare DUMP
 ```"""
 
 
-def write_handoff(
-    folder: Path,
-    stages: Sequence[Stage],
-    files: Sequence[Path],
-    checker: LegalityChecker,
-    quantized: Quantized | None,
-    calibration: Sequence[Feeds] | None,
-    reference: Feeds | None,
-    computed: Feeds,
-) -> None:
-    """`reference` is the input to compare on, unless there are samples, of which the last is.
-
-    `computed` is what the float stages are known to make of `reference`.
-    """
-    if calibration:
-        reference, computed = calibration[-1], {}
-    package = Package(
-        folder / "vendor", stages, files, checker, quantized, calibration or (), reference
-    )
+def write_handoff(package: Package, computed: Feeds) -> None:
+    """`computed` is what the float stages are known to make of the package's reference input."""
+    checker = package.checker
     has_references = _write_references(package, computed)
     instructions = _NO_VENDOR
     if checker.target.handoff:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -25,7 +24,6 @@ class Builder:
     def __init__(self) -> None:
         self.origin = Origin()
         """Stamped on every node made."""
-        self._idiom: str | None = None
         self._numbers: dict[tuple[DType, str], Value] = {}
 
     def place(self, node: Node) -> Sequence[Value]:
@@ -40,9 +38,7 @@ class Builder:
         attrs = {
             k: tuple(v) if isinstance(v, list) else v for k, v in attrs.items() if v is not None
         }
-        node = Node(op, values, attrs, infer(op, values, attrs, outputs), self.origin)
-        node.idiom = self._idiom
-        return self.place(node)
+        return self.place(Node(op, values, attrs, infer(op, values, attrs, outputs), self.origin))
 
     def op(self, op: str, *inputs: Operand | None, **attrs: Any) -> Value:
         """A node with one output."""
@@ -51,15 +47,6 @@ class Builder:
     def like(self, node: Node, *inputs: Operand | None, **changes: Any) -> Sequence[Value]:
         """The same operator on other inputs, with some attributes changed or (by None) removed."""
         return self.emit(node.op, inputs, {**node.attrs, **changes}, len(node.outputs))
-
-    @contextmanager
-    def idiom(self, name: str | None) -> Iterator[None]:
-        """Mark the nodes made within as one idiom, which a target may take only as a whole."""
-        outer, self._idiom = self._idiom, name
-        try:
-            yield
-        finally:
-            self._idiom = outer
 
     def constant(self, data: Any, dtype: DType) -> Value:
         if isinstance(data, int | float):
@@ -138,6 +125,21 @@ class Builder:
         while values and values[-1] is None:
             values.pop()
         return values
+
+
+def clone(
+    graph: Graph,
+    value_like: Callable[[Value], Value],
+    origin_of: Callable[[Node], Origin] = lambda node: node.origin,
+) -> tuple[dict[Value, Value], dict[Node, Node]]:
+    """A copy of every value and node, where `value_like` may change a value's name or type."""
+    values = {value: value_like(value) for value in graph.names}
+    nodes = {}
+    for node in graph.nodes:
+        inputs, outputs = [x and values[x] for x in node.inputs], [values[y] for y in node.outputs]
+        attrs = {**node.attrs, "to": code_of(outputs[0].dtype)} if node.op == "Cast" else node.attrs
+        nodes[node] = Node(node.op, inputs, attrs, outputs, origin_of(node))
+    return values, nodes
 
 
 @np.errstate(all="ignore")  # Odd constants give NaN here as they would at run time.

@@ -17,7 +17,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx
 
-from opfit.ir.schemas import default_attribute
+from opfit.ir.schemas import attribute_defaults
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 DType: TypeAlias = np.dtype[Any]
@@ -77,7 +77,18 @@ class Value:
     A constant has no producer, with one exception: quantized weights keep their DequantizeLinear.
     """
 
-    __slots__ = ("constant", "dims", "dtype", "facts", "name", "opaque_type", "producer", "static")
+    __slots__ = (
+        "cached_bounds",
+        "cached_view",
+        "constant",
+        "dims",
+        "dtype",
+        "folds_once_pinned",
+        "name",
+        "opaque_type",
+        "producer",
+        "static",
+    )
 
     def __init__(
         self,
@@ -95,8 +106,11 @@ class Value:
         self.constant = constant
         self.opaque_type = opaque_type
         self.producer: Node | None = None
-        self.facts: dict[str, Any] = {}
-        """What analyses have worked out about this value, by the name of the analysis."""
+        self.folds_once_pinned = False
+        """It depends on nothing but open sizes. Only the importer sets this."""
+        # Two analyses that are asked for again and again keep their answers here.
+        self.cached_bounds: Any = None
+        self.cached_view: Any = None
 
     @classmethod
     def of(cls, array: Array, name: str = "") -> Value:
@@ -176,7 +190,6 @@ class Node:
     __slots__ = (
         "attrs",
         "bodies",
-        "idiom",
         "inputs",
         "op",
         "operands",
@@ -194,6 +207,7 @@ class Node:
         attrs: Mapping[str, Any],
         outputs: Sequence[Value],
         origin: Origin,
+        written_as: tuple[str, int] | None = None,
     ) -> None:
         self.op = op
         self.inputs = tuple(inputs)
@@ -207,23 +221,29 @@ class Node:
         self.origin = origin
         self.serial = next(_serials)
         """Nodes are made after their inputs, so this is a topological order."""
-        self.written_as: tuple[str, int] | None = None
+        self.written_as = written_as
         """The operator and its version in the file, for a node that was read from one."""
-        self.idiom: str | None = None
-        """The idiom that a rewrite spelled out with this node, which must stay intact."""
         for output in self.outputs:
             output.producer = self
 
-    def with_inputs(self, inputs: Sequence[Value | None]) -> Node:
+    def with_inputs(self, inputs: Sequence[Value | None], origin: Origin | None = None) -> Node:
         """The same node, with new outputs, on other inputs of the same types and shapes."""
-        node = Node(self.op, inputs, self.attrs, [out.twin() for out in self.outputs], self.origin)
-        node.idiom = self.idiom
-        return node
+        outputs = [output.twin() for output in self.outputs]
+        return Node(self.op, inputs, self.attrs, outputs, origin or self.origin)
 
     def __getitem__(self, attribute: str) -> Any:
-        """An attribute as given, else its default, else None."""
+        """An attribute as given, else its default, else None. The operator must have it."""
         value = self.attrs.get(attribute)
-        return default_attribute(self.op, attribute) if value is None else value
+        if value is not None or (defaults := attribute_defaults(self.op)) is None:
+            return value
+        if attribute not in defaults:
+            raise AttributeError(f"{self.op} has no attribute {attribute!r}")
+        return defaults[attribute]
+
+    def get(self, attribute: str) -> Any:
+        """The same, for code that serves several operators: None where this one lacks it."""
+        value = self.attrs.get(attribute)
+        return (attribute_defaults(self.op) or {}).get(attribute) if value is None else value
 
     def input(self, index: int) -> Value | None:
         """An optional input."""

@@ -13,8 +13,8 @@ import onnx
 from opfit.ir.graph import FLOAT32, FLOATS, INT64, OPAQUE, Array, Value
 from opfit.ir.schemas import (
     PARAMETERS,
+    attribute_defaults,
     attribute_types,
-    default_attribute,
     schema,
     split_op,
 )
@@ -41,7 +41,7 @@ class ExportedNode:
 def export_node(
     op: str, inputs: Sequence[Value | None], attrs: Mapping[str, Any], outputs: int, opset: int
 ) -> ExportedNode:
-    """Spell a node at an opset of 11 or more, or raise `NotInOpset`."""
+    """Export a node at an opset of 11 or more, or raise `NotInOpset`."""
     exported = ExportedNode(list(inputs), dict(attrs))
     if split_op(op)[0] or not schema(op):
         return exported
@@ -128,7 +128,7 @@ def _parameter(op: str, name: str, value: Any, x: Value) -> Array:
 def _is_default(op: str, name: str, value: Any) -> bool:
     if name == "dilations":
         return set(value) == {1}
-    return bool(value == default_attribute(op, name))
+    return bool(value == (attribute_defaults(op) or {}).get(name))
 
 
 @cache

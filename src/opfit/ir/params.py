@@ -3,16 +3,28 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from opfit.ir.graph import Node
+from opfit.ir.graph import Body, Node, Value
 from opfit.ir.schemas import PARAMETERS
 
 
 def has_runtime_parameters(node: Node) -> bool:
     """Whether a shape, axis, bound or the like is computed at run time."""
     return node.op in PARAMETERS and len(node.inputs) > 1
+
+
+def trip_count(inputs: Sequence[Value | None], body: Body) -> int | None:
+    """How often a Loop with these inputs runs, if no condition can end it early."""
+    count, condition = inputs[:2]
+    going_on = next(iter(body.graph.outputs.values()))
+    stays_true = going_on.scalar or going_on is list(body.graph.inputs.values())[1]
+    if count is None or count.scalar is None:
+        return None
+    is_fixed = stays_true and (condition is None or condition.scalar)
+    return max(int(count.scalar), 0) if is_fixed else None
 
 
 def axis(node: Node) -> int:
@@ -119,9 +131,9 @@ def window(node: Node) -> Window:
     kernel = tuple(node["kernel_shape"] or weights(node)[2:])
     ones = (1,) * len(kernel)
     pads = tuple(node["pads"] or (0, 0) * len(kernel))
-    given = Window(kernel, node["strides"] or ones, node["dilations"] or ones, pads)
+    given = Window(kernel, node["strides"] or ones, node.get("dilations") or ones, pads)
     mode = node["auto_pad"]
-    if mode not in ("SAME_UPPER", "SAME_LOWER") and not node["output_shape"]:
+    if mode not in ("SAME_UPPER", "SAME_LOWER") and not node.get("output_shape"):
         return given
     totals = _total_padding(node, given)
     starts = [total // 2 if mode == "SAME_UPPER" else total - total // 2 for total in totals]

@@ -32,6 +32,8 @@ BROADCASTING = COMPARISONS | _family(
 )
 ELEMENTWISE = UNARY | BROADCASTING
 RESHAPES = _family("Flatten Identity Reshape Squeeze Unsqueeze")
+MOVERS = RESHAPES | _family("Concat Expand Slice Split Tile Transpose")
+"""Operators that only copy their inputs' elements, whatever those are."""
 POOLS = _family("AveragePool LpPool MaxPool")
 GLOBAL_POOLS = _family("GlobalAveragePool GlobalLpPool GlobalMaxPool")
 RANDOM = _family(
@@ -78,13 +80,14 @@ def attribute_types(op: str, opset: int = OPSET) -> dict[str, int]:
 
 
 @cache
-def default_attribute(op: str, name: str) -> Any:
-    """An attribute's default, or None."""
-    found = schema(op)
-    attribute = found.attributes.get(name) if found else None
-    if attribute is None or not attribute.default_value.type:
+def attribute_defaults(op: str) -> dict[str, Any] | None:
+    """Every attribute and parameter, with its default or None. None for a custom operator."""
+    if (found := schema(op)) is None:
         return None
-    return plain_attribute(attribute.default_value)
+    defaults = {name: attribute.default_value for name, attribute in found.attributes.items()}
+    return dict.fromkeys(PARAMETERS.get(op, ())) | {
+        name: plain_attribute(given) if given.type else None for name, given in defaults.items()
+    }
 
 
 def plain_attribute(attribute: onnx.AttributeProto) -> Any:

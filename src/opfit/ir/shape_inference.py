@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from opfit.ir.graph import OPAQUE, Body, Value
+from opfit.ir.graph import FLOAT32, OPAQUE, Body, Value
 from opfit.ir.schemas import OPSET, schema
 from opfit.ir.serialize import single_node_model
 from opfit.ir.types import value_of_type
@@ -107,6 +107,8 @@ def _amend(
         return [Value(y.dtype, sizes.astype(int).tolist())]
     if y.dims is None and op in ("GroupNormalization", "MeanVarianceNormalization"):
         return [x.twin("")]
+    if y.dims is None and op.removeprefix("ai.onnx.ml::") in ("Imputer", "Normalizer", "Scaler"):
+        return [Value(x.dtype if op.endswith("Imputer") else FLOAT32, x.dims)]
     if y.dims is None and op in ("Slice", "Pad", "Tile", "Resize"):
         return [Value(y.dtype, [None] * x.rank)]
     return outputs

@@ -20,6 +20,8 @@ REMEMBERED = 4096
 """Models repeat their layers, so the same few views and frames come up again and again."""
 VIEW = "opfit::View"
 """A whole view as one node. It lives only while the legalizer has yet to choose its steps."""
+BORDER = "opfit::Border"
+"""An identity that no view is traced through. It too lives only within the legalizer."""
 
 
 class Digit(NamedTuple):
@@ -171,17 +173,17 @@ def view_of(node: Node) -> View | None:
 def trace(value: Value) -> tuple[Value, View]:
     """The earliest tensor that a static value is a view of, and that view."""
     chain = []
-    while "view" not in value.facts:
+    while value.cached_view is None:
         step = view_of(value.producer) if value.producer else None
         if step is None:
-            value.facts["view"] = value, View.contiguous(value.shape)
+            value.cached_view = value, View.contiguous(value.shape)
             break
         assert value.producer
         chain.append((value, step))
         value = value.producer.x
-    traced: tuple[Value, View] = value.facts["view"]
+    traced: tuple[Value, View] = value.cached_view
     for later, step in reversed(chain):
         composed = traced[1].then(step)
-        traced = later.facts["view"] = (traced[0], composed) if composed else (value, step)
+        traced = later.cached_view = (traced[0], composed) if composed else (value, step)
         value = later
     return traced

@@ -1,4 +1,4 @@
-"""The passes that apply a rewrite wherever it matches, with no search."""
+"""The greedy driver: it applies a rewrite wherever it matches, with no search."""
 
 from __future__ import annotations
 
@@ -8,32 +8,33 @@ from opfit.ir.builder import rebuild
 from opfit.ir.constant_folding import fold
 from opfit.ir.graph import Graph, Node, Value
 from opfit.ir.schemas import RANDOM, schema
-from opfit.ir.shape_inference import ShapeError, frozen
-from opfit.legalize.search import by_operator
+from opfit.ir.shape_inference import frozen
+from opfit.legalize.conversion_target import ConversionTarget
+from opfit.legalize.trace import DEAD_ENDS, Trace
 from opfit.legalize.transaction import Application
-from opfit.rewrites.base import Declined, Rewrite, Rewriter
+from opfit.rewrites.base import Declined, Rewrite, Rewriter, by_operator
 
 _MAX_COMPARED_SIZE = 64
 
 
-class Editor(Rewriter):
+class GreedyRewriter(Rewriter):
     """Applies the first rewrite that matches each node, and merges nodes that are the same."""
 
     def __init__(
         self,
+        target: ConversionTarget,
         rewrites: Iterable[Rewrite],
-        accepts: Callable[[Node], bool],
         can_lower: Callable[[Node], bool],
         pinned: Collection[str],
+        trace: Trace,
         keep_legal: bool = False,
     ) -> None:
         """With `keep_legal`, an edit stands only if the target takes every node that it makes."""
         super().__init__()
         self.applications: list[Application] = []
+        self._target, self._can_lower = target, can_lower
         self._rewrites = by_operator(rewrites)
-        self._accepts, self._can_lower = accepts, can_lower
-        self._pinned = pinned
-        self._keep_legal = keep_legal
+        self._pinned, self._trace, self._keep_legal = frozenset(pinned), trace, keep_legal
         self._shared: set[Value] = set()
         self._seen: dict[Hashable, Sequence[Value]] = {}
 
@@ -57,12 +58,14 @@ class Editor(Rewriter):
     def place(self, node: Node) -> Sequence[Value]:
         if folded := fold(node):
             return folded
-        if self._keep_legal and not self._accepts(node):
+        if self._keep_legal and not self.accepts(node):
             raise Declined("the target would not take the result")
         return self._edit(node)
 
     def accepts(self, node: Node) -> bool:
-        return self._accepts(node)
+        if self._keep_legal:
+            return self._target.quote(node, is_new=True) is not None
+        return self._target.accepts(node)
 
     def can_lower(self, node: Node) -> bool:
         return self._can_lower(node)
@@ -73,22 +76,13 @@ class Editor(Rewriter):
         return super().absorb(value, *ops)
 
     def _is_pinned(self, node: Node) -> bool:
-        return bool(self._pinned) and any(name in self._pinned for name in node.origin.nodes)
+        return bool(self._pinned) and not self._pinned.isdisjoint(node.origin.nodes)
 
     def _edit(self, node: Node) -> Sequence[Value]:
-        outer = self.origin
-        for rewrite in self._rewrites.get(node.op, ()):
-            if not rewrite.takes(node) or (rewrite.phase == "open" and self._accepts(node)):
-                continue
-            self.origin = node.origin.through(rewrite.name)
-            try:
-                outputs = rewrite.apply(self, node)
-            except (Declined, ShapeError):
-                continue
-            finally:
-                self.origin = outer
-            self.applications.append(Application(rewrite, node, ()))
-            return outputs
+        for rewrite in (*self._rewrites.get(node.op, ()), *self._rewrites.get("*", ())):
+            applies = rewrite.takes(node) and not (rewrite.phase == "open" and self.accepts(node))
+            if applies and (outputs := self._apply(rewrite, node)):
+                return outputs
         if node.op in RANDOM or not schema(node.op):
             return node.outputs
         key = node.op, frozen(node.attrs), len(node.outputs), *map(_identity, node.inputs)
@@ -96,6 +90,29 @@ class Editor(Rewriter):
         if outputs_seen is not node.outputs:
             self._shared.update(outputs_seen)
         return outputs_seen
+
+    def _apply(self, rewrite: Rewrite, node: Node) -> Sequence[Value] | None:
+        outer, self.origin = self.origin, node.origin.through(rewrite.name)
+        earlier, failure = len(self.applications), None
+        try:
+            outputs = rewrite.apply(self, node)
+        except DEAD_ENDS as error:
+            del self.applications[earlier:]
+            self._trace.dead_end(rewrite.name, node, failure := error)
+            outputs = None
+        else:
+            self.applications.append(Application(rewrite, node, ()))
+        finally:
+            self.origin = outer
+        # That a clean-up does not match is the rule, and would bury what is worth reading.
+        is_routine = failure and rewrite.phase in ("canonicalize", "fuse")
+        if self._trace.follows(node) and not is_routine:
+            with self._trace.recording(self._trace.attempts):
+                if failure:
+                    self._trace.dead_end(rewrite.name, node, failure)
+                else:
+                    self._trace.add(rewrite.name, node, "chosen", "it matches")
+        return outputs
 
 
 def _needed_outputs(graph: Graph, node: Node) -> int:

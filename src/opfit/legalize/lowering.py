@@ -1,103 +1,144 @@
-"""Passes of the search over a whole graph, within one budget of work."""
+"""Lowering a whole graph: rounds of the search over its nodes, within one budget of work."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from opfit.analysis.idioms import mark_idioms
+from opfit.analysis.finite import non_finite_readers
+from opfit.analysis.idioms import NO_ROLE, idiom_roles
 from opfit.analysis.work import macs
 from opfit.ir.builder import rebuild
 from opfit.ir.graph import FLOATS, Graph, Node, Value
-from opfit.ir.views import view_of
-from opfit.legalize.pricing import is_settled, own_op, price
-from opfit.legalize.search import Search
+from opfit.ir.shape_inference import frozen
+from opfit.ir.views import BORDER, view_of
+from opfit.legalize.conversion_target import ConversionTarget
+from opfit.legalize.search import Root, Search
+from opfit.legalize.trace import Trace
 from opfit.legalize.transaction import Application
-from opfit.rewrites.base import Rewrite
-from opfit.targets.legality import LegalityChecker
+from opfit.rewrites.base import Arithmetic, Rewrite
 
 MAX_GROWTH = 0.25
 _MAX_OPTIONAL_GROWTH = 0.1  # The rest is kept for rewrites without which a node cannot be placed.
-_MAX_MACS_REGARDLESS = 2**28
+_RELAXED_BUDGET = 2**28
+
+
+class Lowered(NamedTuple):
+    graph: Graph
+    applications: list[Application]
+    went_over_budget: bool = False
+    """Whether some chain was pruned for adding too many multiply-adds."""
 
 
 class _Standing(NamedTuple):
     refused: set[Node]
-    cost: float
-    has_doubtful_views: bool
+    time: float
+    has_unsettled_views: bool
 
     def beats(self, other: _Standing) -> bool:
-        return (len(self.refused), self.cost) < (len(other.refused), other.cost)
+        return (len(self.refused), self.time) < (len(other.refused), other.time)
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True)
 class Lowering:
-    checker: LegalityChecker
+    target: ConversionTarget
     rewrites: Sequence[Rewrite]
-    clean_up: Callable[[Graph], Graph]
-    applications: list[Application]
-    ran_out_of_work: bool = False
-    """Whether some chain was dropped for adding too many multiply-adds."""
+    arithmetic: Arithmetic
+    _probed: dict[Hashable, bool] = field(default_factory=dict, init=False)
 
-    def run(self, graph: Graph, unchanged: Collection[str], lavish: bool) -> Graph:
-        """Lower each node that is not taken well, but for those from the names in `unchanged`.
+    def run(
+        self,
+        graph: Graph,
+        clean_up: Callable[[Graph], tuple[Graph, list[Application]]],
+        pinned: Collection[str],
+        trace: Trace,
+        relaxed_budget: bool = False,
+    ) -> Lowered:
+        """Lower each node that is not taken well, but for those from the names in `pinned`.
 
-        The work may grow by a quarter, or with `lavish` by whatever a small model needs.
+        The work may grow by a quarter, or with `relaxed_budget` by whatever a small model needs.
         """
         work = _work(graph)
-        most = work + (_MAX_MACS_REGARDLESS if lavish or not work else MAX_GROWTH * work)
-        limits = most, work * (1 + _MAX_OPTIONAL_GROWTH)
+        most = work + (_RELAXED_BUDGET if relaxed_budget or not work else MAX_GROWTH * work)
+        budget = most, work * (1 + _MAX_OPTIONAL_GROWTH)
 
-        def lowered(graph: Graph, hosted: set[Node]) -> tuple[Graph, _Standing]:
-            named = (n for n in graph.nodes if any(name in unchanged for name in n.origin.nodes))
-            graph = self.clean_up(self._search(graph, hosted.union(named), *limits))
-            return graph, self._standing(graph)
+        def one_round(last: Lowered, hosted: set[Node], trace: Trace) -> tuple[Lowered, _Standing]:
+            named = (n for n in last.graph.nodes if any(name in pinned for name in n.origin.nodes))
+            found = self._search(last.graph, hosted.union(named), *budget, trace)
+            cleaned, edits = clean_up(found.graph)
+            applications = [*last.applications, *found.applications, *edits]
+            over_budget = last.went_over_budget or found.went_over_budget
+            return Lowered(cleaned, applications, over_budget), self._standing(cleaned)
 
-        mark_idioms(graph)
+        given = Lowered(graph, [])
         preamble = _preamble(graph) if work else []
-        best, standing = lowered(graph, {n for n in preamble if not is_settled(n, self.checker)})
-        is_changed = best.nodes != graph.nodes
-        was_legal = is_changed and all(price(n, self.checker, own_op(n)) for n in graph.nodes)
+        hosted = {node for node in preamble if not self.target.accepts_in(graph, node)}
+        best, standing = one_round(given, hosted, trace)
+        was_legal = best.graph.nodes != graph.nodes and self._is_legal(graph)
         if was_legal and not standing.beats(self._standing(graph)):
-            return graph
+            return given
         # Layouts are chosen greedily. Where each move is a risk, another look is worth its time.
-        while standing.has_doubtful_views:
-            again, found = lowered(best, standing.refused)
+        while standing.has_unsettled_views:
+            again, found = one_round(best, standing.refused, Trace(faults=trace.faults))
             if not found.beats(standing):
                 break
             best, standing = again, found
         return best
 
-    def _search(self, graph: Graph, hosted: set[Node], most: float, most_optional: float) -> Graph:
-        search = Search(self.checker, self.rewrites, graph.inputs.values())
-        work, spent = _work(graph), search.ledger.plan
+    def can_lower(self, node: Node) -> bool:
+        """Whether the search can place a node like this one, given inputs in any layout."""
+        if not node.static:
+            return False
+        key = (
+            node.op,
+            frozen(node.attrs),
+            *((x.dtype, x.dims, not x.constant) for x in node.operands),
+        )
+        if key not in self._probed:
+            probe = node.with_inputs([x and (x if x.constant else x.twin()) for x in node.inputs])
+            setting = self.target, self.rewrites, probe.activations, self.arithmetic
+            search = Search(*setting, Trace(), any_chain=True)
+            self._probed[key] = search.lower(Root(probe)) is not None
+        return self._probed[key]
+
+    def _search(
+        self, graph: Graph, hosted: set[Node], most: float, most_optional: float, trace: Trace
+    ) -> Lowered:
+        search = Search(self.target, self.rewrites, graph.inputs.values(), self.arithmetic, trace)
+        work, spent = _work(graph), search.transaction.plan
+        roles, unsafe = idiom_roles(graph), non_finite_readers(graph)
 
         def lower(old: Node, node: Node) -> Sequence[Value]:
             nonlocal work
             if node.y.constant:  # Quantized weights, kept as such only if the target reads them.
                 plain = Value(node.y.dtype, node.y.dims, node.y.name, node.y.constant)
-                return [node.y if price(node, self.checker, node.op) else plain]
+                return [node.y if self.target.quote(node) else plain]
             if old in hosted or not node.static:
                 return search.mover.leave(node)
             macs_before, nodes_before = spent.macs, spent.device_nodes
-            outputs = search.lower(node, most - work, max(most_optional - work, 0))
+            spare = most - work, max(most_optional - work, 0)
+            outputs = search.lower(Root(node, roles.get(old, NO_ROLE), old not in unsafe, *spare))
             if spent.device_nodes > nodes_before:
                 work += spent.macs - macs_before - macs(node)
             return outputs or search.mover.leave(node)
 
         graph = rebuild(graph, lower)
-        outputs = {name: search.mover.real(value) for name, value in graph.outputs.items()}
-        self.applications += spent.applications
-        self.ran_out_of_work |= search.ledger.ran_out_of_macs
-        return graph.with_outputs(outputs)
+        graph = graph.with_outputs({k: search.mover.real(y) for k, y in graph.outputs.items()})
+        if any(node.op == BORDER for node in graph.nodes):
+            graph = rebuild(graph, lambda _, node: [node.x] if node.op == BORDER else None)
+        return Lowered(graph, spent.applications, search.transaction.went_over_budget)
+
+    def _is_legal(self, graph: Graph) -> bool:
+        roles = idiom_roles(graph)
+        return all(self.target.quote(node, roles.get(node, NO_ROLE)) for node in graph.nodes)
 
     def _standing(self, graph: Graph) -> _Standing:
-        prices = {node: price(node, self.checker, node.op) for node in graph.nodes}
+        quotes = self.target.quote_graph(graph)
         return _Standing(
-            {node for node, found in prices.items() if found is None},
-            sum(found.cost for found in prices.values() if found),
-            any(found and not found.settled and view_of(node) for node, found in prices.items()),
+            {node for node, quote in quotes.items() if quote is None},
+            sum(quote.time for quote in quotes.values() if quote),
+            any(quote and not quote.settled and view_of(node) for node, quote in quotes.items()),
         )
 
 

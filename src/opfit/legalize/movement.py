@@ -13,15 +13,12 @@ from itertools import islice
 from opfit.ir.builder import Builder
 from opfit.ir.graph import DType, Node, Origin, Value
 from opfit.ir.types import code_of
-from opfit.ir.views import VIEW, Shape, Step, View, trace
-from opfit.legalize.pricing import Price
+from opfit.ir.views import BORDER, VIEW, Shape, Step, View, trace, view_of
+from opfit.legalize.conversion_target import Quote
 from opfit.legalize.routes import routes
-from opfit.legalize.transaction import Ledger
+from opfit.legalize.transaction import Transaction
 from opfit.rewrites.base import Declined
-from opfit.rewrites.passes.idioms import LAY_OUT_VIEWS
-
-HOST_COST = 1e13
-"""Dearer than any work on the device, since it may add a stage."""
+from opfit.rewrites.layout.propagation import lay_out_views
 
 
 def pending_view(x: Value, view: View, origin: Origin) -> Value:
@@ -35,18 +32,18 @@ class Mover:
 
     def __init__(
         self,
-        ledger: Ledger,
-        price: Callable[[Node], Price | None],
+        transaction: Transaction,
+        quote: Callable[[Node], Quote | None],
         inputs: Iterable[Value],
         plain: bool,
     ) -> None:
         """With `plain`, a view is never split into steps of a lower rank."""
-        self._ledger = ledger
-        self._price = price
+        self._transaction = transaction
+        self._quote = quote
         self._most_routes = 1 if plain else None
         self._hosted = set(inputs)
         self._casts: set[Value] = set()
-        self._doubtful: dict[Value, float] = {}
+        self._unsettled: dict[Value, float] = {}
         """The user's views that are taken but best avoided, each with its cost so far."""
         self._routes: dict[tuple[DType, Shape, View], tuple[float, list[Step]]] = {}
 
@@ -54,7 +51,7 @@ class Mover:
         return self.is_pending_view(x) or x in self._casts
 
     def is_pending_view(self, x: Value) -> bool:
-        return x in self._doubtful or bool(x.made_by(VIEW))
+        return x in self._unsettled or bool(x.made_by(VIEW))
 
     def is_hosted(self, x: Value) -> bool:
         """Whether the host has a tensor anyway, and can adapt it before handing it over."""
@@ -63,7 +60,7 @@ class Mover:
     def state(self, x: Value) -> Hashable:
         """All that decides what it costs to read a tensor in one layout or another."""
         source, view = trace(x)
-        made = tuple(self._ledger.views_of(source))
+        made = tuple(self._transaction.views_of(source))
         return source.dims, view, made, source in self._hosted, source in self._casts
 
     def pending_cast(self, x: Value, dtype: DType, origin: Origin) -> Value:
@@ -80,28 +77,23 @@ class Mover:
 
     def take(self, node: Node, view: View) -> Value:
         """The output of one of the user's Reshapes or Transposes: kept if it is taken."""
-        source = trace(node.y)[0]
-        if source is node.y:  # An earlier pass left it, and closed it to tracing.
-            node = node.with_inputs(node.inputs)
-            source = trace(node.y)[0]
-        if self.is_pending_view(source):  # Two views that do not compose.
+        if self.is_pending_view(trace(node.y)[0]):  # Two views that do not compose.
             node = node.with_inputs([self.real(node.x)])
-        price = None if node.x.made_by(VIEW) or node.x in self._casts else self._price(node)
-        if price is None:
+        quote = None if node.x.made_by(VIEW) or node.x in self._casts else self._quote(node)
+        if quote is None:
             return pending_view(node.x, view, node.origin)
-        if not price.settled or node.x in self._doubtful:
-            self._doubtful[node.y] = price.cost + self._doubtful.get(node.x, 0)
+        if not quote.settled or node.x in self._unsettled:
+            self._unsettled[node.y] = quote.time + self._unsettled.get(node.x, 0)
         else:
-            self._ledger.add_view(*trace(node.y), node.y)
+            self._transaction.add_view(*trace(node.y), node.y)
         return node.y
 
     def leave(self, node: Node) -> Sequence[Value]:
         """Keep a node as it is, wherever it then runs."""
         node = self.on_real_inputs(node, anywhere=True)
+        if view_of(node):  # Its readers must not compose it into views of their own.
+            node = Node(BORDER, [node.y], {}, [node.y.twin()], node.origin)
         self._hosted.update(node.outputs)
-        for y in node.outputs:
-            if y.static:
-                y.facts["view"] = y, View.contiguous(y.shape)  # Nothing may look past it.
         return node.outputs
 
     def on_real_inputs(self, node: Node, anywhere: bool) -> Node:
@@ -113,18 +105,18 @@ class Mover:
         if not self.is_pending(x):
             return x
         source, view = trace(x)
-        y = self._ledger.views_of(source).get(view)
+        y = self._transaction.views_of(source).get(view)
         if y is None:
             y = self._real_cast(x, anywhere) if x in self._casts else self._real_view(x, anywhere)
-            self._ledger.add_view(source, view, y)
+            self._transaction.add_view(source, view, y)
         return y
 
     def _real_cast(self, x: Value, anywhere: bool) -> Value:
         assert x.producer
         cast = x.producer.with_inputs(x.producer.inputs)
-        price = self._price(cast)
-        if price:
-            self._ledger.spend(price.cost)
+        quote = self._quote(cast)
+        if quote:
+            self._transaction.spend(quote.time)
             return self.on_real_inputs(cast, anywhere).y
         if not anywhere:
             raise Declined(f"the target cannot convert to {x.dtype}")
@@ -136,19 +128,21 @@ class Mover:
         if view == View.contiguous(source.shape):
             return start
         options = [(*self._route(start, view), start)]
-        for other, value in self._ledger.views_of(source).items():
+        for other, value in self._transaction.views_of(source).items():
             if rest := other.inverse(source.shape).then(view):
                 options.append((*self._route(value, rest), value))
-        if x in self._doubtful:
-            options.insert(0, (self._doubtful[x], [], x))
+        if x in self._unsettled:
+            options.insert(0, (self._unsettled[x], [], x))
         cost, steps, first = min(options, key=lambda option: option[0])
         if cost == math.inf:
             if not anywhere and start not in self._hosted:
                 raise Declined("the target has no way to rearrange an input")
-            cost, steps, first = HOST_COST, view.plain_steps(source.shape), start
-        self._ledger.spend(cost)
+            steps, first = view.plain_steps(source.shape), start
+            self._transaction.spend(0, host_steps=1)
+        else:
+            self._transaction.spend(cost)
         y = _follow(first, steps, x) if steps else first
-        y.facts["view"] = source, view
+        y.cached_view = source, view  # Tracing its steps one by one might not show that.
         return y
 
     def _route(self, start: Value, view: View) -> tuple[float, list[Step]]:
@@ -163,10 +157,10 @@ class Mover:
         total = 0.0
         for step in steps:
             x = Builder().op(step.op, x, **step.attrs)
-            price = self._price(x.producer) if x.producer else None
-            if price is None:
+            quote = self._quote(x.producer) if x.producer else None
+            if quote is None:
                 return math.inf
-            total += price.cost
+            total += quote.time
         return total
 
 
@@ -175,7 +169,7 @@ def _follow(x: Value, steps: Sequence[Step], wanted: Value) -> Value:
     b = Builder()
     b.origin = wanted.producer.origin
     if not b.origin.rewrites and (len(steps) > 1 or x is not wanted.producer.x):
-        b.origin = b.origin.through(LAY_OUT_VIEWS.name)
+        b.origin = b.origin.through(lay_out_views.name)
     for step in steps:
         x = b.op(step.op, x, **step.attrs)
     x.name = wanted.name

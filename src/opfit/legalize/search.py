@@ -1,7 +1,7 @@
 """The search for the cheapest chain of rewrites that ends in nodes which the target takes.
 
 The search is the builder that rewrites write to, so each node that a rewrite makes is lowered in
-turn as it is made. An attempt ends early once it costs more than the best so far.
+turn as it is made. It is branch and bound: an attempt ends once it costs more than the best so far.
 """
 
 from __future__ import annotations
@@ -10,40 +10,56 @@ import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from opfit import limits
 from opfit.analysis.bounds import bounds
-from opfit.analysis.finite import is_finite
+from opfit.analysis.idioms import NO_ROLE, IdiomRole
 from opfit.analysis.work import macs
+from opfit.cost.model import COSTS
 from opfit.ir.constant_folding import fold
 from opfit.ir.graph import FLOATS, SMALL_BYTES, DType, Node, Value
 from opfit.ir.schemas import REDUCTIONS
 from opfit.ir.shape_inference import frozen
 from opfit.ir.views import View, view_of
-from opfit.legalize.movement import HOST_COST, Mover, pending_view
-from opfit.legalize.pricing import Price, least_cost, own_op, price
-from opfit.legalize.transaction import Application, Ledger, Plan
-from opfit.rewrites.base import Declined, Phase, Rewrite, Rewriter
+from opfit.legalize.conversion_target import ConversionTarget, Quote
+from opfit.legalize.movement import Mover, pending_view
+from opfit.legalize.trace import DEAD_ENDS, KEEP, Trace
+from opfit.legalize.transaction import UNBOUNDED, Application, Cost, Plan, Pruned, Transaction
+from opfit.results.explanation import Attempt
+from opfit.rewrites.base import Arithmetic, Declined, Phase, Rewrite, Rewriter, by_operator
 from opfit.rewrites.decompose.quantized import view_of_quantized
-from opfit.rewrites.passes.idioms import LAY_OUT_VIEWS
-from opfit.targets.legality import LegalityChecker
+from opfit.rewrites.layout.propagation import lay_out_views
 
 _MAX_DEPTH = 7
 _MAX_OPTIONAL_DEPTH = 3
 _MAX_INDICES = 4096
 _FAIR_LAYOUT_COST = 3  # The node itself and about one Transpose, which no longer chain would beat.
-_Choice = tuple[Rewrite | None, tuple[Any, ...]]
-"""A rewrite and its variant. None stands for keeping the node."""
 
 
-def by_operator(rewrites: Iterable[Rewrite]) -> dict[str, list[Rewrite]]:
-    """Rewrites by their root operator, in order. Under "*" are those that take any."""
-    index: dict[str, list[Rewrite]] = {}
-    for rewrite in rewrites:
-        for op in rewrite.ops:
-            index.setdefault(op, []).append(rewrite)
-    return index
+class _Choice(NamedTuple):
+    rewrite: Rewrite | None = None
+    """None stands for keeping the node."""
+    variant: tuple[Any, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.rewrite.name if self.rewrite else KEEP
+
+    @property
+    def phase(self) -> Phase | None:
+        return self.rewrite.phase if self.rewrite else None
+
+
+class Root(NamedTuple):
+    """A node of the graph, with what the graph shows about it and what a chain for it may add."""
+
+    node: Node
+    role: IdiomRole = NO_ROLE
+    is_finite: bool = True
+    spare_macs: float = math.inf
+    optional_macs: float = 0
+    """The smaller allowance, should the target take the node anyway."""
 
 
 class Search(Rewriter):
@@ -51,53 +67,57 @@ class Search(Rewriter):
 
     def __init__(
         self,
-        checker: LegalityChecker,
+        target: ConversionTarget,
         rewrites: Sequence[Rewrite],
         inputs: Iterable[Value],
+        arithmetic: Arithmetic,
+        trace: Trace,
         any_chain: bool = False,
     ) -> None:
         """With `any_chain`, the first chain found will do."""
-        super().__init__()
-        self.ledger = Ledger()
-        self.mover = Mover(self.ledger, self._price, inputs, plain=LAY_OUT_VIEWS not in rewrites)
-        self._any_chain = any_chain
-        self._checker = checker
-        self._tidyings = by_operator(r for r in rewrites if r.phase == "tidy")
-        self._rewrites = by_operator(r for r in rewrites if r.phase != "tidy")
+        super().__init__(arithmetic)
+        self.transaction = Transaction()
+        self.mover = Mover(self.transaction, self._quote, inputs, lay_out_views not in rewrites)
+        self._target, self._trace, self._any_chain = target, trace, any_chain
+        self._clean_ups = by_operator(r for r in rewrites if r.phase == "canonicalize")
+        self._rewrites = by_operator(r for r in rewrites if r.phase != "canonicalize")
         self._worked: dict[Hashable, _Choice] = {}
         self._hopeless: dict[Hashable, set[Hashable]] = {}
-        # The rest is about the node that is being lowered.
-        self._own_op: str | None = None
+        # The rest is about the root that is being lowered.
+        self._root_op: str | None = None
         self._optional = False
         """It is taken as it is, so a chain must be short, unconditional and strictly better."""
+        self._role = NO_ROLE
+        """Of the nodes that are being made."""
         self._chain: list[tuple[Rewrite, str]] = []
         """The rewrites under way, each with its root, which guard against cycles."""
         self._phases: tuple[Phase, ...] = ("layout", "lower", "fallback")
-        self._least_costs: dict[Hashable, float] = {}
+        self._least_costs: dict[Hashable, Cost] = {}
         """For each kind of node met on the way: no chain costs less than this."""
 
-    def lower(self, node: Node, spare_macs: float, optional_macs: float) -> Sequence[Value] | None:
-        """Values for a node's outputs that the device computes, or None if there are none.
-
-        A chain may add `spare_macs` multiply-adds, or `optional_macs` if the node is taken anyway.
-        """
-        self.origin, self._own_op = node.origin, own_op(node)
+    def lower(self, root: Root) -> Sequence[Value] | None:
+        """Values for a node's outputs that the device computes, or None if there are none."""
+        node, self._role, self.is_finite = root[:3]
+        self.origin, self._root_op = node.origin, node.op
         if view := view_of(node):
             return [self.mover.take(node, view)]
-        own = self._price(node)
+        own = self._quote(node)
         if self._is_plain(node, own):
             return node.outputs
         self._optional = own is not None
-        self.ledger.most_macs = macs(node) + (optional_macs if own else spare_macs)
-        self._least_costs.clear()
+        self.transaction.most_macs = macs(node) + (root.optional_macs if own else root.spare_macs)
         key = self._signature(node)
-        is_hopeless = key in self._hopeless and _facts(node) in self._hopeless[key]
+        recorded = self._record_every_choice(node, own, key) if self._trace.follows(node) else {}
+        self._least_costs.clear()
+        is_hopeless = key in self._hopeless and _operand_bounds(node) in self._hopeless[key]
         plan = None if is_hopeless else self._best(node, own, key)
-        self.ledger.most_macs = math.inf
+        self.transaction.most_macs = math.inf
         if plan is None:
-            self._hopeless.setdefault(key, set()).add(_facts(node))
+            self._hopeless.setdefault(key, set()).add(_operand_bounds(node))
             return None
-        return self.ledger.adopt(plan)
+        if chosen := recorded.get(repr(self._worked[key])):
+            chosen.outcome, chosen.detail = "chosen", f"costs {plan.cost}"
+        return self.transaction.commit(plan)
 
     # What rewrites call.
 
@@ -108,23 +128,25 @@ class Search(Rewriter):
             raise Declined("a shape depends on the data")
         if view := view_of(node):
             return [self.view(node.x, view)]
-        for tidying in self._tidyings.get(node.op, ()):
-            if tidying.takes(node):
+        for clean_up in self._clean_ups.get(node.op, ()):
+            if clean_up.takes(node):
                 with suppress(Declined):
-                    return tidying.apply(self, node)
-        own = self._price(node)
+                    return clean_up.apply(self, node)
+        own = self._quote(node)
         if not self._phases or self._is_plain(node, own):
             return self._keep(node, own)
-        key = self._signature(node)
-        if self.ledger.room > self._least_costs.get(key, 0):
+        key, room = self._signature(node), self.transaction.room
+        if room > self._least_costs.get(key, Cost()):
             plan = self._best(node, own, key)
-            self._least_costs[key] = plan.cost if plan else self.ledger.room
+            self._least_costs[key] = plan.cost if plan else room
             if plan:
-                return self.ledger.adopt(plan)
+                return self.transaction.commit(plan)
         if node.op == "Cast" and self.mover.is_hosted(node.x):
-            self.ledger.spend(HOST_COST)
+            self.transaction.spend(0, host_steps=1)
             return self.mover.leave(node)
-        raise Declined(f"the target does not take {node.op} here")
+        if room < UNBOUNDED:
+            raise Pruned(f"no chain for its {node.op} is cheap enough")
+        raise Declined(f"no chain places its {node.op}")
 
     def view(self, x: Value, view: View) -> Value:
         if x.constant:
@@ -142,8 +164,8 @@ class Search(Rewriter):
         return super().cast(x, dtype)
 
     def accepts(self, node: Node) -> bool:
-        found = self._price(node)
-        return found is not None and found.settled
+        quote = self._quote(node)
+        return quote is not None and quote.settled
 
     @contextmanager
     def terminal(self) -> Iterator[None]:
@@ -153,97 +175,162 @@ class Search(Rewriter):
         finally:
             self._phases = outer
 
+    @contextmanager
+    def idiom(self, name: str | None) -> Iterator[None]:
+        outer, self._role = self._role, IdiomRole(name)
+        try:
+            yield
+        finally:
+            self._role = outer
+
     # The search proper.
 
-    def _best(self, node: Node, own: Price | None, key: Hashable) -> Plan | None:
-        if key in self._worked:
-            rewrite, variant = self._worked[key]
-            usable = rewrite is None or self._may_use(rewrite, node)
-            if usable and (plan := self._attempt(node, own, rewrite, variant, math.inf)):
+    def _best(
+        self,
+        node: Node,
+        own: Quote | None,
+        key: Hashable,
+        recorded: dict[str, Attempt] | None = None,
+    ) -> Plan | None:
+        """What worked for a like node is tried first. `recorded` gets each choice's attempt."""
+        known = self._worked.get(key)
+        if known and not (known.rewrite and self._objection(known.rewrite, node)):
+            plan, attempt = self._attempt(node, own, known, UNBOUNDED)
+            if plan:
+                if attempt:
+                    attempt.outcome = "chosen"
                 return plan
         best: Plan | None = None
-        chosen: _Choice = None, ()
-        least = least_cost(node)
+        chosen, chosen_attempt = _Choice(), None
+        least = COSTS.node(node)
         # A reduction may be better off as another operator, even where a new layout would do.
         fair = 0 if node.op in REDUCTIONS else _FAIR_LAYOUT_COST * least
-        for rewrite, variant in self._choices(node, own):
-            phase, found = rewrite and rewrite.phase, chosen[0] and chosen[0].phase
-            if phase == "fallback" and (own or (best and found != "fallback")):
+        for choice in self._choices(node, own):
+            if choice.phase == "fallback" and (own or (best and chosen.phase != "fallback")):
                 continue
-            is_fair = best and not best.doubts and best.cost % HOST_COST <= fair
-            if phase == "lower" and found == "layout" and is_fair:
+            is_fair = best and not best.unsettled and best.cost.time <= fair
+            if choice.phase == "lower" and chosen.phase == "layout" and is_fair:
                 continue
-            bound = best.cost if best else math.inf
-            if plan := self._attempt(node, own, rewrite, variant, bound):
-                best, chosen = plan, (rewrite, variant)
-                if plan.cost <= least or self._any_chain:
+            plan, attempt = self._attempt(node, own, choice, best.cost if best else UNBOUNDED)
+            if recorded is not None and attempt:
+                recorded[repr(choice)] = attempt
+            if plan:
+                best, chosen, chosen_attempt = plan, choice, attempt
+                if plan.cost <= Cost(0, least) or self._any_chain:
                     break
         if best:
             self._worked[key] = chosen
+        if chosen_attempt and recorded is None:
+            chosen_attempt.outcome = "chosen"
         return best
 
-    def _choices(self, node: Node, own: Price | None) -> Iterator[_Choice]:
+    def _record_every_choice(
+        self, node: Node, own: Quote | None, key: Hashable
+    ) -> dict[str, Attempt]:
+        """A dry run with no shortcut. It leaves no mark, so explaining never changes the result."""
+        recorded: dict[str, Attempt] = {}
+        worked, over_budget = dict(self._worked), self.transaction.went_over_budget
+        self._worked.pop(key, None)
+        self._least_costs.clear()
+        with self._trace.recording(self._trace.attempts):
+            self._best(node, own, key, recorded)
+        self._worked, self.transaction.went_over_budget = worked, over_budget
+        return recorded
+
+    def _choices(self, node: Node, own: Quote | None) -> Iterator[_Choice]:
         """The ways to try. A tie goes to the earlier one."""
         follows_layout = any(map(self.mover.is_pending_view, node.operands))
-        if own and not follows_layout:
-            yield None, ()
+        if (own and not follows_layout) or (not own and self._trace.is_recording):
+            yield _Choice()
         tensors = (*node.operands, *node.outputs)
         if node.activations and all(0 < x.nbytes <= limits.MAX_TENSOR_BYTES for x in tensors):
-            rewrites = [*self._rewrites.get(node.op, ()), *self._rewrites.get("*", ())]
-            may_change = not (own and (own.settled or node.idiom))
-            for rewrite in rewrites:
-                if (may_change or rewrite.phase == "layout") and self._may_use(rewrite, node):
-                    yield from ((rewrite, variant) for variant in rewrite.variants(node))
+            may_change = not (own and (own.settled or self._role.member_of))
+            for rewrite in (*self._rewrites.get(node.op, ()), *self._rewrites.get("*", ())):
+                if rewrite.phase in self._phases and (may_change or rewrite.phase == "layout"):
+                    yield from self._variants(rewrite, node)
         if own and follows_layout:
-            yield None, ()
+            yield _Choice()
 
-    def _may_use(self, rewrite: Rewrite, node: Node) -> bool:
-        if rewrite.phase not in self._phases or not rewrite.takes(node):
-            return False
+    def _variants(self, rewrite: Rewrite, node: Node) -> list[_Choice]:
+        try:
+            if objection := self._objection(rewrite, node):
+                raise Declined(objection)
+            return [_Choice(rewrite, variant) for variant in rewrite.variants(node)]
+        except Declined as error:
+            self._trace.dead_end(rewrite.name, node, error)
+            return []
+
+    def _objection(self, rewrite: Rewrite, node: Node) -> str | None:
+        """Why a rewrite may not be tried at this point of the chain."""
+        if rewrite.phase not in self._phases:
+            return "nothing but a layout may change here"
+        if not rewrite.takes(node):
+            return "a shape or a parameter is computed at run time"
+        if rewrite.finite_only and not self.is_finite:
+            return "an input may be infinite or NaN, which it would spread"
         if rewrite.phase == "layout":
-            return True
+            return None
         if self._optional and rewrite.condition:
-            return False
+            return "a node that the target takes is not worth a condition"
+        if (rewrite, node.op) in self._chain:
+            return "it would go round in a circle"
         depth = _MAX_OPTIONAL_DEPTH if self._optional else _MAX_DEPTH
-        return len(self._chain) < depth and (rewrite, node.op) not in self._chain
+        return None if len(self._chain) < depth else "the chain is long enough"
 
     def _attempt(
-        self,
-        node: Node,
-        own: Price | None,
-        rewrite: Rewrite | None,
-        variant: tuple[Any, ...],
-        bound: float,
-    ) -> Plan | None:
+        self, node: Node, own: Quote | None, choice: _Choice, bound: Cost
+    ) -> tuple[Plan | None, Attempt | None]:
+        """The plan, if the choice leads to one within the bound, and its record, if one is kept."""
+        trace, build = self._trace, partial(self._build, node, own, choice)
+        steps: list[Attempt] | None = [] if trace.is_recording else None
+        try:
+            with trace.recording(steps):
+                plan = self.transaction.attempt(build, bound)
+            if choice.rewrite and plan.cost.host_steps and not plan.device_nodes:
+                raise Declined("all of it would run on the host")
+        except DEAD_ENDS as error:
+            trace.dead_end(choice.name, node, error, steps)
+            return None, None
+        if choice.rewrite:
+            plan.applications.append(Application(choice.rewrite, node, choice.variant))
+        if steps is None:
+            return plan, None
+        return plan, trace.add(choice.name, node, "beaten", f"costs {plan.cost}", steps)
+
+    def _build(self, node: Node, own: Quote | None, choice: _Choice) -> Sequence[Value]:
+        rewrite, variant = choice
         if rewrite is None:
-            return self.ledger.attempt(partial(self._keep, node, own), bound)
-        is_layout = rewrite.phase == "layout"
-        origin, phases = self.origin, self._phases
-        self.origin, self._phases = origin.through(rewrite.name), () if is_layout else phases
+            return self._keep(node, own)
+        outer = self.origin, self._phases, self._role
+        self.origin = self.origin.through(rewrite.name)
+        if rewrite.phase == "layout":
+            self._phases = ()
+        else:
+            self._role = NO_ROLE
         self._chain.append((rewrite, node.op))
         try:
-            with self.idiom(node.idiom if is_layout else None):
-                plan = self.ledger.attempt(partial(rewrite.apply, self, node, variant), bound)
+            return rewrite.apply(self, node, variant)
         finally:
             self._chain.pop()
-            self.origin, self._phases = origin, phases
-        if plan is None or (plan.cost >= HOST_COST and not plan.device_nodes):
-            return None
-        plan.applications.append(Application(rewrite, node, variant))
-        return plan
+            self.origin, self._phases, self._role = outer
 
-    def _keep(self, node: Node, own: Price | None) -> Sequence[Value]:
+    def _keep(self, node: Node, own: Quote | None) -> Sequence[Value]:
         if own is None:
-            raise Declined(f"the target does not take {node.op} here")
+            raise Declined(self._why_refused(node) if self._trace.is_recording else "it is refused")
         if self._optional and not own.settled and any(r.phase != "layout" for r, _ in self._chain):
-            raise Declined("it would trade one doubtful node for another")
-        self.ledger.spend(own.cost, own.macs, device_nodes=1, doubts=not own.settled)
+            raise Declined(f"its {node.op} would be slow or risky too")
+        self.transaction.spend(own.time, own.macs, nodes=1, unsettled=not own.settled)
         return self.mover.on_real_inputs(node, anywhere=False).outputs
 
-    def _price(self, node: Node) -> Price | None:
-        return price(node, self._checker, self._own_op)
+    def _why_refused(self, node: Node) -> str:
+        refusal = self._target.refusal(node, self._target.checker.assess(node, self._role))
+        return f"{node.op} is refused. {refusal or 'Only the importer knows it.'}".rstrip(".")
 
-    def _is_plain(self, node: Node, own: Price | None) -> bool:
+    def _quote(self, node: Node) -> Quote | None:
+        role = self._role if node.op == self._root_op or not view_of(node) else NO_ROLE
+        return self._target.quote(node, role, is_new=node.op != self._root_op)
+
+    def _is_plain(self, node: Node, own: Quote | None) -> bool:
         """Whether there is nothing to decide."""
         return bool(own and own.settled) and not any(map(self.mover.is_pending, node.operands))
 
@@ -257,11 +344,10 @@ class Search(Rewriter):
             elif x.size:
                 reach = bounds(x) if node.op == "Pow" or x.dtype not in FLOATS else None
                 operands.append((x.dtype, self.mover.state(x), reach))
-        context = self._optional, self._phases, node.op == self._own_op
-        return node.op, frozen(node.attrs), node.idiom, len(node.outputs), context, *operands
+        context = self._optional, self._phases, self._role, self.is_finite, node.op == self._root_op
+        return node.op, frozen(node.attrs), len(node.outputs), context, *operands
 
 
-def _facts(node: Node) -> Hashable:
+def _operand_bounds(node: Node) -> Hashable:
     """What else a rewrite may ask of the inputs, and so what two hopeless nodes must share too."""
-    known = (x for x in node.operands if not x.constant or x.nbytes <= SMALL_BYTES)
-    return tuple((is_finite(x), bounds(x)) for x in known)
+    return tuple(bounds(x) for x in node.operands if not x.constant or x.nbytes <= SMALL_BYTES)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from opfit.analysis.work import byte_count
+from opfit.analysis.idioms import idiom_roles
+from opfit.cost.model import COSTS
 from opfit.ir.graph import OPAQUE, Graph, Node, Value
 from opfit.partition.levels import ACCELERATOR, Producers, Ranges
 from opfit.partition.mincut import SINK, SOURCE, sink_side
@@ -78,8 +79,8 @@ class _Border:
         heads = {self._vertex(reader) for reader in readers} - {SOURCE}
         if self._leaves_accelerator and value in self._graph.output_values:
             heads.add(SINK)
-        inseparable = untyped or (maker and any(_belong_together(maker, r) for r in readers))
-        cost = _LAST_RESORT if inseparable else min(byte_count(value), _LAST_RESORT)
+        inseparable = untyped or (maker and any(self._belong_together(maker, r) for r in readers))
+        cost = _LAST_RESORT if inseparable else min(COSTS.transfer(value), _LAST_RESORT)
         if SINK in heads or len(heads) == 1:
             yield tail, min(heads), cost
         elif heads:
@@ -92,9 +93,12 @@ class _Border:
             return self._vertices[node]
         return SOURCE if self._levels.get(node, _NEVER) <= self._level else SINK
 
-
-def _belong_together(maker: Node, reader: Node) -> bool:
-    """Toolchains know a quantizer pair or an idiom only as a whole."""
-    if maker.op == "QuantizeLinear":
-        return reader.op == "DequantizeLinear"
-    return maker.idiom is not None and maker.idiom == reader.idiom
+    def _belong_together(self, maker: Node, reader: Node) -> bool:
+        """Toolchains know a quantizer pair or an idiom only as a whole."""
+        if maker.op == "QuantizeLinear":
+            return reader.op == "DequantizeLinear"
+        roles = idiom_roles(self._graph)
+        first, second = (
+            roles[node].member_of if node in roles else None for node in (maker, reader)
+        )
+        return first is not None and first == second

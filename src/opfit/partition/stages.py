@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, TypeAlias
 
+from opfit.ir.builder import rebuild
 from opfit.ir.graph import OPAQUE, Graph, Node, Value
 from opfit.partition.borders import assign_levels
 from opfit.partition.levels import ACCELERATOR, HOST, Ranges, level_ranges
@@ -86,6 +87,18 @@ def partition(graph: Graph, on_host: Collection[Node]) -> list[Stage]:
     for stage in stages:
         stage.nodes = sorted(set(stage.nodes), key=lambda node: node.serial)
     return stages
+
+
+def joined(stages: Sequence[Stage], accelerated: Mapping[int, Graph]) -> tuple[Graph, set[Node]]:
+    """The whole model with other graphs for some of its stages, and the nodes of the rest."""
+    whole = stages[0].whole
+    known, others = dict(whole.inputs), set[Node]()
+    for index, stage in enumerate(stages):
+        part = accelerated.get(index, stage.graph)
+        linked = rebuild(part, lambda *_: None, {v: known[name] for name, v in part.inputs.items()})
+        known |= linked.outputs
+        others.update(() if index in accelerated else linked.nodes)
+    return whole.with_outputs({name: known[name] for name in whole.outputs}), others
 
 
 def _of_open_shape(graph: Graph, nodes: Collection[Node]) -> list[Node]:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from opfit.analysis.work import byte_count, macs
+from opfit.analysis.work import NO_SIZES, Sizes, byte_count, is_counted, macs
 from opfit.ir.graph import Node, Value
 from opfit.ir.types import type_name
 from opfit.partition.stages import Stage
@@ -19,11 +19,17 @@ _MAX_TENSORS_SHOWN = 8
 
 
 def summarize(
-    stages: Sequence[Stage], assessments: Mapping[Node, Assessment], records: bool = True
+    stages: Sequence[Stage],
+    assessments: Mapping[Node, Assessment],
+    records: bool = True,
+    sizes: Sizes = NO_SIZES,
 ) -> Placement:
     """Without `records`, the list of nodes is left empty, which is much quicker."""
-    counts = [list(map(macs, stage.nodes)) for stage in stages]
+    sized = [[sizes.node(node) for node in stage.nodes] for stage in stages]
+    counts = [list(map(macs, nodes)) for nodes in sized]
     work = list(map(sum, counts))
+    is_guess = not all(is_counted(node) for nodes in sized for node in nodes)
+    devices = {stage.device for stage, count in zip(stages, work) if count}
     total = sum(work)
     by_engine: Counter[str | None] = Counter()
     for stage, each in zip(stages, counts):
@@ -32,7 +38,9 @@ def summarize(
             by_engine[assessment.engine if assessment else None] += count if total else 1
     whole = total or sum(map(len, counts)) or 1
     summaries = tuple(
-        StageSummary(s.device, len(s.nodes), count, _bytes(s.inputs), _bytes(s.outputs))
+        StageSummary(
+            s.device, len(s.nodes), count, _bytes(s.inputs, sizes), _bytes(s.outputs, sizes)
+        )
         for s, count in zip(stages, work)
     )
     accelerated = [summary for summary in summaries if summary.device == "accelerator"]
@@ -41,21 +49,25 @@ def summarize(
         stages=summaries,
         accelerator_stages=len(accelerated),
         macs=total,
-        share=by_engine.total() / whole,
+        share=None if is_guess and len(devices) > 1 else by_engine.total() / whole,
         share_by_engine={
-            name: count / whole for name, count in by_engine.most_common() if name and count
+            name: count / whole
+            for name, count in by_engine.most_common()
+            if name and count and not is_guess
         },
         border_bytes=None if None in borders else sum(filter(None, borders)),
-        estimated=not all(v.static for s in stages for node in s.nodes for v in node.outputs),
-        nodes=tuple(_records(stages, assessments)) if records else (),
+        estimated=is_guess,
+        nodes=tuple(_records(stages, assessments, counts)) if records else (),
     )
 
 
-def _records(stages: Sequence[Stage], assessments: Mapping[Node, Assessment]) -> list[NodeRecord]:
+def _records(
+    stages: Sequence[Stage], assessments: Mapping[Node, Assessment], counts: list[list[int]]
+) -> list[NodeRecord]:
     positions: dict[Node, int] = {}
     records = []
     for index, stage in enumerate(stages):
-        for node in stage.nodes:
+        for node, count in zip(stage.nodes, counts[index]):
             if node in positions:
                 continue
             positions[node] = len(positions)
@@ -68,7 +80,7 @@ def _records(stages: Sequence[Stage], assessments: Mapping[Node, Assessment]) ->
                     stage=index,
                     verdict=assessment.verdict if assessment else "ok",
                     engine=assessment.engine if assessment else None,
-                    macs=macs(node),
+                    macs=count,
                     producers=tuple(sources),
                     signature=f"{_types(node.operands)} -> {_types(node.outputs)}",
                     origins=node.origin.nodes,
@@ -91,5 +103,6 @@ def _size(dim: int | str | None) -> str:
     return "?" if dim is None else str(dim)
 
 
-def _bytes(values: Collection[Value]) -> int | None:
+def _bytes(given: Collection[Value], sizes: Sizes) -> int | None:
+    values = list(map(sizes.value, given))
     return sum(map(byte_count, values)) if all(value.static for value in values) else None

@@ -1,23 +1,61 @@
-"""Finding the rewrite that changed a model's outputs."""
+"""Finding the rewrite or the pass that changed a model's outputs, and doing without it."""
 
 from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
 from opfit.ir.graph import FLOATS, Graph, Value
-from opfit.ir.shape_inference import ShapeError
+from opfit.legalize.trace import DEAD_ENDS
 from opfit.legalize.transaction import Application
-from opfit.rewrites.base import Declined, Rewriter
+from opfit.pipeline.driver import Compiled, Job, Retry, verify_exact_passes
+from opfit.pipeline.pass_manager import Build
+from opfit.pipeline.passes import EQUALIZATION, LEGALIZATION, NORMALIZATION, rewrites_and_passes
+from opfit.pipeline.summary import applied_names
+from opfit.rewrites.base import Rewrite, Rewriter
 from opfit.runtime.runner import session_of
 from opfit.session import RunError
 from opfit.verify.outputs import check_output
+from opfit.verify.verifier import Verifier
+
+_MAX_BLAMED = 5
 
 
-def blame(
+def without_culprit(job: Job, retry: Retry, failed: Compiled, verifier: Verifier) -> Retry | None:
+    """Where no one rewrite is to blame, the last resort is to keep only the bit-exact ones."""
+    context, names = retry.context, list(applied_names(failed.build))
+    known = rewrites_and_passes(context.rewrites)
+    inexact = {
+        name
+        for name, each in known.items()
+        if each.exactness in ("rounding", "conditional")
+        and (isinstance(each, Rewrite) or name in names)
+    }
+
+    def passes_without(skipped: Collection[str]) -> bool:
+        other = replace(context, skip=context.skip.union(skipped))
+        build = Build(job.model.graph).then((*NORMALIZATION, *LEGALIZATION), other)
+        return verify_exact_passes(verifier, build, [build.graph]).passed
+
+    equalizing = [each.name for each in EQUALIZATION if each.name in names]
+    if equalizing and passes_without(()):
+        culprit: str | None = equalizing[-1]
+    elif len(retry.blamed) < _MAX_BLAMED:
+        culprit = _blame(failed.build.applications, names, passes_without, verifier.floor)
+    else:
+        culprit = None
+    blamed = [culprit] if culprit else [name for name in names if name in inexact]
+    skip = context.skip.union(blamed if culprit else inexact)
+    if not blamed or skip == context.skip:
+        return None
+    return Retry(replace(context, skip=skip), blamed=(*retry.blamed, *blamed))
+
+
+def _blame(
     applications: Sequence[Application],
     names: Sequence[str],
     passes_without: Callable[[Collection[str]], bool],
@@ -53,7 +91,7 @@ def _is_wrong_alone(application: Application, floor: float) -> bool:
         named = {f"y{index}": y for index, y in enumerate(outputs)}
         return session_of(Graph(inputs, named)).run(feed)
 
-    with suppress(Declined, ShapeError, RunError):
+    with suppress(*DEAD_ENDS, RunError):
         expected, got = run(node.outputs), run(rewrite.apply(Rewriter(), node, variant))
         checks = (check_output(k, expected[k], got[k], floor, out_of_domain=True) for k in expected)
         return any(check.outcome == "mismatch" for check in checks)

@@ -1,125 +1,173 @@
-"""One run of `fit`, with its arguments checked: the steps, and the result that they add up to."""
+"""Compiling a model: run the passes, verify, quantize, and try again where that can help."""
 
 from __future__ import annotations
 
-import shlex
-from collections.abc import Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opfit.api.check import check_graph
-from opfit.folder.plan import write_plan
-from opfit.folder.staging import staged
-from opfit.formats.onnx.load import Model
-from opfit.handoff.writer import write_handoff
+from opfit.folder.writer import write_stages
+from opfit.formats.onnx.load import Model, load
 from opfit.ir.graph import Graph
-from opfit.pipeline import summary as account
-from opfit.pipeline.build import Arrangement, arrange
-from opfit.pipeline.precision import Quantizing, Tensors
-from opfit.pipeline.proof import Proof, prove
-from opfit.progress import Progress
-from opfit.report.html import write_report
-from opfit.results.check import CheckResult
-from opfit.results.fit import FitResult
+from opfit.pipeline.pass_manager import Build, Context
+from opfit.pipeline.passes import EQUALIZATION, LEGALIZATION, NORMALIZATION
+from opfit.pipeline.placement import PartitionedGraph, lowered_in_vain, place
+from opfit.progress import Progress, silent
+from opfit.results.explanation import Attempt
 from opfit.results.quantization import Quantization
-from opfit.rewrites.base import Rewrite
+from opfit.results.verification import Verification
 from opfit.targets.legality import LegalityChecker
-from opfit.verify.verifier import Verifier
 
 if TYPE_CHECKING:
     from opfit.quantize.driver import Quantized
+    from opfit.verify.verifier import Verifier
 
 
 @dataclass(frozen=True, slots=True)
 class Job:
-    name: str
+    """What stays the same from one attempt to the next."""
+
     model: Model
-    checker: LegalityChecker
-    directory: Path
-    rewrites: Sequence[Rewrite]
-    pinned: Mapping[str, str]
-    samples: Sequence[Tensors] | None
-    quantizing: Quantizing | None
+    folder: Path | None = None
+    """Where the stage files go. With none, compiling ends once the nodes are placed."""
+    verifier: Future[Verifier] | None = None
+    unquantized: LegalityChecker | None = None
+    """At the narrow float in which the device will run float stages, if it does."""
+    min_sqnr: float = 20.0
+    progress: Progress = silent
 
-    def run(self, verify: bool, protected: Collection[Path], progress: Progress) -> FitResult:
-        """The folder is replaced only by a result that passed. `protected` must lie outside it."""
-        model, checker = self.model, self.checker
-        with staged(self.directory, protected) as out, ThreadPoolExecutor(1) as pool:
-            # onnxruntime runs the original on one core while the graph is rewritten on another.
-            verifying = pool.submit(Verifier, model, self.samples) if verify else None
-            before = check_graph(self.name, model.graph, model.node_count, checker)
-            inexact = [r.name for r in self.rewrites if r.exactness in ("rounding", "conditional")]
-            proof = prove(self._arrange, verifying, checker, out.path, progress, inexact)
-            graph, stages = proof.arrangement.graph, proof.arrangement.stages
-            quantized: Quantized | None = None
-            if self.quantizing and not proof.failure:
-                quantized = self.quantizing.quantize(stages, proof.files, progress)
-            after = check_graph(self.name, graph, len(graph.nodes), checker, stages)
-            result = self._result(before, after, proof, quantized.report if quantized else None)
-            if not result.failure:
-                twins = quantized.files if quantized else None
-                write_plan(out.path, graph, stages, checker, twins, model.pinned_values)
-                samples = self.quantizing.samples if self.quantizing else None
-                verifier = verifying.result() if verifying else None
-                example = (verifier.feeds[0], verifier.computed) if verifier else (None, {})
-                write_handoff(out.path, stages, proof.files, checker, quantized, samples, *example)
-                write_report(result, out.path / "report.html")
-                out.commit()
-        return result
 
-    def _arrange(self, without: Collection[str]) -> Arrangement:
-        def condition(graph: Graph) -> tuple[Graph, Mapping[str, str]]:
-            return self.quantizing.condition(graph, without) if self.quantizing else (graph, {})
+@dataclass(frozen=True, slots=True)
+class Compiled:
+    """One attempt, as far as it got."""
 
-        rewrites = [rewrite for rewrite in self.rewrites if rewrite.name not in without]
-        return arrange(self.model.graph, self.checker, rewrites, self.pinned, condition)
+    context: Context
+    build: Build
+    placed: PartitionedGraph
+    files: Sequence[Path] = ()
+    verification: Verification | None = None
+    approximation: Verification | None = None
+    refused_as_written: str | None = None
+    quantized: Quantized | None = None
+    unquantized: Quantization | None = None
+    blamed: tuple[str, ...] = ()
+    earlier_attempts: Sequence[Attempt] = ()
+    """For the explained node, where a retry then left it as written."""
 
-    def _result(
-        self, before: CheckResult, after: CheckResult, proof: Proof, accuracy: Quantization | None
-    ) -> FitResult:
-        failure, next_step = self._outcome(proof, accuracy)
-        conditioning = self.quantizing.conditioning if self.quantizing else {}
-        return FitResult(
-            model=self.name,
-            target=self.checker.target.name,
-            precision=self.checker.precision,
-            directory=None if failure else str(self.directory),
-            failure=failure,
-            next_step=next_step,
-            fits=not failure and account.fits(before.placement, after.placement),
-            before=before,
-            after=after,
-            work_growth=account.work_growth(before.placement, after.placement),
-            rewrites=account.applied_rewrites(proof.arrangement, self.rewrites, conditioning),
-            host_nodes=account.host_nodes(proof.arrangement),
-            blamed=proof.blamed,
-            verification=proof.verification,
-            approximation=proof.approximation,
-            quantization=accuracy,
-        )
+    @property
+    def accuracy(self) -> Quantization | None:
+        return self.quantized.report if self.quantized else self.unquantized
 
-    def _outcome(self, proof: Proof, accuracy: Quantization | None) -> tuple[str | None, str]:
-        """Why the answer is no, if it is, and what to do next."""
-        if not proof.arrangement.is_placed:
-            return proof.failure, f"opfit check {shlex.quote(self.name)}"
-        if proof.failure:
-            return proof.failure, (
-                "Keep the nodes that compute this output on the host with --host PATTERN, or "
-                "run again with real --inputs."
-            )
-        if accuracy and not accuracy.passed:
-            worst = min(accuracy.outputs, key=lambda output: output.sqnr)
-            layer = f" --host {shlex.quote(accuracy.blamed[0].name)}," if accuracy.blamed else ""
-            return (
-                f"Output {worst.name!r} reaches {worst.sqnr:.1f} dB in {accuracy.precision}, under "
-                f"the floor of {accuracy.min_sqnr:g} dB.",
-                f"Run again with{layer} more --calibration samples, or a lower --min-sqnr.",
-            )
-        follow = f"Follow {self.directory / 'vendor' / 'README.md'}."
-        may_approximate = any(rewrite.exactness == "approximate" for rewrite in self.rewrites)
-        refused = {node.op for node in proof.arrangement.refusals}
-        if "DynamicQuantizeLinear" in refused and not may_approximate:
-            return None, f"Add --approximate to drop the model's dynamic quantization. Or: {follow}"
-        return None, follow
+
+@dataclass(frozen=True, slots=True)
+class Retry:
+    """What to change for the next attempt."""
+
+    context: Context
+    as_written: Mapping[str, str] = field(default_factory=dict)
+    """Nodes that end on the host anyway, and so are not to be lowered, each with the reason."""
+    blamed: tuple[str, ...] = ()
+    earlier_attempts: Sequence[Attempt] = ()
+
+
+def compile_model(job: Job, context: Context) -> Compiled:
+    """Each retry skips more, pins more or uses up a single allowance, so the loop ends."""
+    normalized: dict[object, Build] = {}
+    outcome: Compiled | Retry = Retry(context)
+    while isinstance(outcome, Retry):
+        job.progress("Rewriting", 0, 0)
+        context = outcome.context
+        key = context.skip, *context.host, id(context.quantization)
+        if key not in normalized:
+            normalized = {key: Build(job.model.graph).then(NORMALIZATION, context)}
+        outcome = _attempt(job, outcome, normalized[key])
+    return outcome
+
+
+def _attempt(job: Job, retry: Retry, normalized: Build) -> Compiled | Retry:
+    context = retry.context.with_host(normalized.host).with_host(retry.as_written)
+    build = normalized.then(LEGALIZATION, context)
+    placed = place(build.graph, context)
+    compiled = Compiled(
+        context, build, placed, blamed=retry.blamed, earlier_attempts=retry.earlier_attempts
+    )
+    if better := _place_better(compiled, retry, normalized.graph):
+        return better
+    verifier = job.verifier.result() if job.verifier else None  # It may refuse the model.
+    config = context.quantization
+    if job.folder is None or not placed.places_work or (config and config.lacks_samples):
+        return compiled
+
+    if config and config.scheme.needs_calibration:
+        build = build.then(EQUALIZATION, context)
+        compiled = replace(compiled, build=build, placed=place(build.graph, context))
+    job.progress("Writing", 0, 0)
+    stages = compiled.placed.stages
+    files = write_stages(job.folder, build.graph, stages, context.target.checker.target)
+    compiled = replace(compiled, files=files)
+    if verifier:
+        job.progress("Verifying", 0, 0)
+        compiled = _verified(compiled, verifier)
+        if compiled.verification and not compiled.verification.passed:
+            from opfit.pipeline.bisection import without_culprit  # Late: few runs get here.
+
+            job.progress("Finding the rewrite to blame", 0, 0)
+            return without_culprit(job, retry, compiled, verifier) or compiled
+
+    if config or (verifier and job.unquantized):
+        from opfit.pipeline.accuracy import more_accurately, with_accuracy
+
+        compiled = with_accuracy(job, compiled, verifier)
+        return more_accurately(job, retry, compiled, verifier) or compiled
+    return compiled
+
+
+def _place_better(compiled: Compiled, retry: Retry, normalized: Graph) -> Retry | None:
+    placed, context = compiled.placed, retry.context
+    if not placed.places_work:
+        was_short = any(step.result.went_over_budget for step in compiled.build.steps)
+        relaxed = replace(retry, context=replace(context, relaxed_budget=True))
+        return relaxed if was_short and not context.relaxed_budget else None
+    # What ends up on the host all the same should run there as the user wrote it.
+    in_vain = {} if retry.as_written else lowered_in_vain(placed, normalized)
+    tried = compiled.build.steps[-1].attempts if context.explain in in_vain else ()
+    return replace(retry, as_written=in_vain, earlier_attempts=tried) if in_vain else None
+
+
+def _verified(compiled: Compiled, verifier: Verifier) -> Compiled:
+    exact = verify_exact_passes(verifier, compiled.build, compiled.files)
+    if not exact.passed:
+        return replace(compiled, verification=exact)
+    is_approximate = any(
+        s.changed and s.run.exactness == "approximate" for s in compiled.build.steps
+    )
+    return replace(
+        compiled,
+        verification=exact,
+        approximation=verifier.compare(compiled.files) if is_approximate else None,
+        refused_as_written=_refused_as_written(compiled),
+    )
+
+
+def verify_exact_passes(
+    verifier: Verifier, build: Build, stages: Sequence[Path | Graph]
+) -> Verification:
+    """Those before the approximate pass, and those after it."""
+    for step in build.steps:
+        if step.changed and step.run.exactness == "approximate":
+            first = verifier.compare([step.given])
+            return verifier.compare(stages, reference=step.result.graph) if first.passed else first
+    return verifier.compare(stages)
+
+
+def _refused_as_written(compiled: Compiled) -> str | None:
+    """The same check that a user would run, on the accelerator stages as they lie on disk."""
+    checker = compiled.context.target.checker
+    for stage, file in zip(compiled.placed.stages, compiled.files):
+        if stage.device == "accelerator":
+            for node, found in checker.assess_graph(load(file).graph).items():
+                if not found.is_legal:
+                    return f"The target refuses node {node.name!r} ({node.op}) as it was written."
+    return None

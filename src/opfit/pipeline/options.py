@@ -1,4 +1,4 @@
-"""What the user picked by name: rewrites to skip, and nodes to keep on the host."""
+"""From the user's options to the context that the passes start with."""
 
 from __future__ import annotations
 
@@ -8,25 +8,62 @@ from fnmatch import fnmatchcase
 from opfit.analysis.work import macs
 from opfit.errors import OpfitError, suggest
 from opfit.ir.graph import Graph, Node, nodes_between
-from opfit.pipeline.precision import quantizer_steps
+from opfit.legalize.conversion_target import ConversionTarget
+from opfit.pipeline.pass_manager import Context
+from opfit.pipeline.passes import rewrites_and_passes
 from opfit.rewrites import catalogue
 from opfit.rewrites.base import Rewrite
+from opfit.targets.legality import LegalityChecker
 
 
-def chosen_rewrites(
-    own: Sequence[Rewrite], skip: Collection[str], approximate: bool
-) -> list[Rewrite]:
-    """The user's rewrites, which win ties, then the built-in ones, less those to skip."""
+def device_precision(checker: LegalityChecker, is_calibrated: bool) -> LegalityChecker | None:
+    """What the device will compute in. None if that is up to the vendor's own quantizer."""
+    scheme, fallback = checker.scheme, checker.target.unquantized
+    if scheme and (is_calibrated or not scheme.needs_calibration):
+        return checker
+    if fallback:
+        return checker.at(fallback)
+    return None if scheme else checker
+
+
+def first_context(
+    graph: Graph,
+    checker: LegalityChecker,
+    device: LegalityChecker | None,
+    own: Sequence[Rewrite] = (),
+) -> Context:
+    """The user's own rewrites come first, and so win ties."""
     rewrites = [*own, *catalogue()]
-    names = [rewrite.name for rewrite in rewrites]
+    names = [*(each.name for each in own), *rewrites_and_passes(catalogue())]
     for rewrite in own:
         if names.count(rewrite.name) > 1:
             raise OpfitError(f"Two rewrites are named {rewrite.name!r}.", "Rename your function.")
-    for name in skip:
-        if name not in names and name not in (steps := quantizer_steps()):
-            raise OpfitError(f"There is no rewrite {name!r} to skip.", suggest(name, names + steps))
-    kept = (rewrite for rewrite in rewrites if rewrite.name not in skip)
-    return [rewrite for rewrite in kept if approximate or rewrite.exactness != "approximate"]
+    target = ConversionTarget(checker, frozenset(node.op for node in graph.nodes))
+    return Context(target, rewrites, device.scheme if device else None)
+
+
+def skipped(names: Collection[str], rewrites: Sequence[Rewrite]) -> frozenset[str]:
+    known = rewrites_and_passes(rewrites)
+    for name in names:
+        if name not in known:
+            from opfit.quantize.config import ROUNDING_STEPS  # Late: it is seldom needed.
+
+            if name not in ROUNDING_STEPS:
+                choices = [*known, *ROUNDING_STEPS]
+                raise OpfitError(f"There is no rewrite {name!r} to skip.", suggest(name, choices))
+    return frozenset(names)
+
+
+def require_node(graph: Graph, name: str) -> Node:
+    nodes = {node.name: node for node in graph.nodes}
+    owners = {
+        inner.name: node for node in graph.nodes for b in node.bodies for inner in b.graph.walk()
+    }
+    if name not in nodes and name not in owners:
+        raise OpfitError(
+            f"No node {name!r} is left once constants are folded.", suggest(name, nodes)
+        )
+    return nodes.get(name) or owners[name]
 
 
 def pinned_nodes(graph: Graph, patterns: Collection[str], cuts: Collection[str]) -> dict[str, str]:

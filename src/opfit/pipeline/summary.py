@@ -1,75 +1,125 @@
-"""What was done to a model, and why each host node is where it is."""
+"""What was done to a model: the rewrites applied, and why each host node is where it is."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator
 
+from opfit.ir.graph import Graph, Node, Value
 from opfit.ir.views import view_of
-from opfit.legalize.lowering import MAX_GROWTH
-from opfit.pipeline.build import Arrangement
-from opfit.results.fit import AppliedRewrite, Exactness, HostNodes
-from opfit.results.placement import Placement
-from opfit.rewrites.base import Rewrite
+from opfit.pipeline.driver import Compiled
+from opfit.pipeline.pass_manager import Build
+from opfit.pipeline.passes import rewrites_and_passes
+from opfit.results.explanation import Explanation
+from opfit.results.fit import AppliedRewrite, HostNodes
+from opfit.rewrites.layout.propagation import lay_out_views
 
-_MAX_HOST_SHARE = 0.01
-_REASONS = {
-    "open shape": "A shape depends on the data.",
-    "dependency": "It lies between host nodes, or at the host's end of the model.",
-    "small stage": "Its accelerator stage would have had under 1% of the work.",
-    "fewer bytes": "Fewer bytes cross the border with it on the host.",
-}
-_ADAPTER = "It adapts a tensor at the border to a layout that the target takes."
+_NOTABLE_GROWTH, _NOTABLE_BYTES = 1.5, 2**10
 
 
-def applied_names(found: Arrangement) -> dict[str, list[str]]:
-    """The user's nodes that each rewrite changed, in the order of the rewrites' first use."""
+def applied_names(build: Build) -> dict[str, list[str]]:
+    """The user's nodes that each rewrite or pass changed, in the order of first use."""
     nodes: dict[str, dict[str, None]] = {}
-    for application in found.applications:
-        if application.rewrite.phase in ("tidy", "fuse"):  # These may leave no node behind.
+    for application in build.applications:
+        if application.rewrite.phase in ("canonicalize", "fuse"):  # These may leave no node behind.
             nodes.setdefault(application.rewrite.name, {})[application.node.name] = None
     counted = set(nodes)
-    for node in found.graph.nodes:
+    for node in build.graph.nodes:
         for name in node.origin.rewrites:
             if name not in counted:
                 nodes.setdefault(name, {})[node.name] = None
+    for step in build.steps:
+        for name in step.result.host:
+            nodes.setdefault(step.run.name, {})[name] = None
     return {name: list(changed) for name, changed in nodes.items()}
 
 
-def applied_rewrites(
-    found: Arrangement,
-    rewrites: Sequence[Rewrite],
-    conditioning: Mapping[str, tuple[str, Exactness, str | None]],
-) -> tuple[AppliedRewrite, ...]:
-    described = {r.name: (r.summary, r.exactness, r.condition) for r in rewrites} | dict(
-        conditioning
-    )
+def applied_rewrites(compiled: Compiled) -> tuple[AppliedRewrite, ...]:
+    known = rewrites_and_passes(compiled.context.rewrites)
     return tuple(
-        AppliedRewrite(name, *described[name], tuple(nodes))
-        for name, nodes in applied_names(found).items()
+        AppliedRewrite(name, each.summary, each.exactness, each.condition, tuple(nodes))
+        for name, nodes in applied_names(compiled.build).items()
+        if (each := known[name])
     )
 
 
-def host_nodes(found: Arrangement) -> tuple[HostNodes, ...]:
-    """The host's nodes by reason, those that force a host stage first."""
+def host_nodes(compiled: Compiled) -> tuple[HostNodes, ...]:
     groups: dict[str, tuple[dict[str, None], dict[str, None]]] = {}
-    placed = [pair for stage in found.stages for pair in stage.reasons.items()]
-    for node, reason in sorted(placed, key=lambda pair: pair[1] != "refused"):
-        why = _REASONS.get(reason) or found.refusals[node]
-        if reason == "refused" and view_of(node) and node.origin.rewrites:
-            why = _ADAPTER
+    for node, why in compiled.placed.reasons.items():
         ops, names = groups.setdefault(why, ({}, {}))
         ops[node.op] = names[node.name] = None
     return tuple(HostNodes(why, tuple(ops), tuple(names)) for why, (ops, names) in groups.items())
 
 
-def work_growth(before: Placement, after: Placement) -> float:
-    return after.macs / before.macs - 1 if before.macs else 0.0
+def cures(compiled: Compiled, original: Graph) -> dict[str, tuple[str, ...]]:
+    """The rewrites that each of the user's nodes went through, unless it is left to the host."""
+    found: dict[str, dict[str, None]] = {}
+    for rewrite, names in applied_names(compiled.build).items():
+        for name in names:
+            found.setdefault(name, {})[rewrite] = None
+    for node in compiled.placed.graph.nodes:
+        for name in node.origin.nodes:
+            found.setdefault(name, {}).update(dict.fromkeys(node.origin.rewrites))
+    if lay_out_views.name in applied_names(compiled.build) or compiled.build.steps[-1].changed:
+        for node in filter(view_of, original.nodes):  # One that cancelled leaves no node to tell.
+            found.setdefault(node.name, {lay_out_views.name: None})
+    # A view or a Cast at the border leaves the node's own work on the device.
+    hosted = (n for n in compiled.placed.reasons if not (n.origin.rewrites and _only_adapts(n)))
+    left = {name for node in hosted for name in node.origin.nodes}
+    return {name: () if name in left else tuple(chain) for name, chain in found.items()}
 
 
-def fits(before: Placement, after: Placement) -> bool:
-    on_host = sum(stage.macs for stage in after.stages if stage.device == "host")
-    return (
-        after.accelerator_stages == 1
-        and on_host <= _MAX_HOST_SHARE * before.macs
-        and work_growth(before, after) <= MAX_GROWTH
+def explanation(compiled: Compiled, node: Node) -> Explanation:
+    parts = [each for each in compiled.placed.graph.nodes if node.name in each.origin.nodes]
+    reasons = compiled.placed.reasons
+    applied = [
+        rewrite for rewrite, names in applied_names(compiled.build).items() if node.name in names
+    ]
+    return Explanation(
+        node.name,
+        node.op,
+        devices=tuple(
+            dict.fromkeys("host" if each in reasons else "accelerator" for each in parts)
+        ),
+        reasons=tuple(dict.fromkeys(reasons[each] for each in parts if each in reasons)),
+        rewrites=tuple(
+            dict.fromkeys([*applied, *(r for each in parts for r in each.origin.rewrites)])
+        ),
+        attempts=(
+            *compiled.earlier_attempts,
+            *(a for s in compiled.build.steps for a in s.attempts),
+        ),
     )
+
+
+def warnings(compiled: Compiled, original: Graph) -> Iterator[str]:
+    before, after = (_weight_bytes(graph) for graph in (original, compiled.placed.graph))
+    if (
+        after > _NOTABLE_GROWTH * before
+        and after - before > _NOTABLE_BYTES
+        and not compiled.quantized
+    ):
+        packed = {x for node in original.nodes for x in node.operands if _is_packed(x)}
+        readers = sorted(
+            {node.op for node in original.nodes if not packed.isdisjoint(node.operands)}
+        )
+        if sum(x.nbytes for x in packed) > before / 4:
+            yield (
+                f"The weights grew {after / before:.1f} times: the target does not take those of "
+                f"{', '.join(readers)} as they are, so they are now float32. Add --calibration to "
+                "quantize them again."
+            )
+    for step in compiled.build.steps:
+        for name, fault in step.faults.items():
+            yield f"The rewrite {name} has a fault, and was passed over: {fault}."
+
+
+def _only_adapts(node: Node) -> bool:
+    return node.op == "Cast" or view_of(node) is not None
+
+
+def _is_packed(value: Value) -> bool:
+    return bool(value.constant) and value.dtype.itemsize == 1 and value.dtype.kind != "b"
+
+
+def _weight_bytes(graph: Graph) -> int:
+    return sum(x.nbytes for x in graph.consumers if x.constant and not x.producer)

@@ -7,8 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from opfit.quantize.equalize.channel_scales import ADD_SCALES
-from opfit.quantize.equalize.equalization import EQUALIZE
 from opfit.quantize.mixed_precision.tuning import Tuned
 from opfit.quantize.simulate.layers import Layer
 from opfit.quantize.simulate.simulation import Simulation
@@ -24,34 +22,29 @@ def blame(tuned: Tuned) -> list[Blame]:
     simulation = tuned.simulation
     noises: dict[Layer, float] = defaultdict(float)
     for rounding, noise in tuned.noises.items():
-        # Raising a layer does nothing for a tensor that the layer at its other end rounds.
+        # Promoting a layer does nothing for a tensor that the layer at its other end rounds.
         noises[min(rounding.layers or [rounding.layer], key=simulation.level)] += noise
     total = sum(noises.values())
     blamed = []
     for layer in sorted(noises, key=noises.__getitem__, reverse=True)[:_MAX_BLAMED]:
         if total and (share := noises[layer] / total) >= _LEAST_BLAME:
-            precision = simulation.precision(layer).name
-            higher = [
-                precision.name for precision in simulation.precisions[simulation.level(layer) + 1 :]
-            ]
+            own, *higher = (each.name for each in simulation.precisions[simulation.level(layer) :])
             reason = (
                 f"The target does not take it in {' or '.join(higher)}."
                 if higher
-                else f"No precision above {precision} runs in the same stage."
+                else f"No precision above {own} runs in the same stage."
             )
-            blamed.append(Blame(layer.name, layer.op, precision, share, reason))
+            blamed.append(Blame(layer.name, layer.op, own, share, reason))
     return blamed
 
 
-def notes(simulation: Simulation, errors: Mapping[Layer, LayerError]) -> Iterator[str]:
+def warnings(simulation: Simulation, errors: Mapping[Layer, LayerError]) -> Iterator[str]:
     calibration, layers = simulation.calibration, simulation.network.layers
 
-    def made_by(rewrite: str) -> list[Layer]:
-        return [x for x in layers if any(rewrite in node.origin.rewrites for node in x.nodes)]
-
     def is_risky(layer: Layer) -> bool:
-        precision, base = simulation.precision(layer), simulation.precisions[0]
-        return any(precision.is_risky(node) and not base.is_risky(node) for node in layer.nodes)
+        own, base = simulation.precision(layer), simulation.precisions[0]
+        graph = simulation.network.graph_of(layer)
+        return any(own.is_risky(n, graph) and not base.is_risky(n, graph) for n in layer.nodes)
 
     def has_huge_constant(layer: Layer) -> bool:
         stored = simulation.stored(layer).items()
@@ -59,17 +52,13 @@ def notes(simulation: Simulation, errors: Mapping[Layer, LayerError]) -> Iterato
 
     overflowing = [x for x, error in errors.items() if error.own_sqnr <= -EXACT_DB]
     found = {
-        "Channels were equalized in {}.": made_by(EQUALIZE),
-        "A gain for each channel was added beside {}.": [
-            x for x in made_by(ADD_SCALES) if x.linear
-        ],
         "The weight scale was widened until the bias fit in {}.": [
             x for x in layers if (x, simulation.precision(x).name) in calibration.widened
         ],
-        "The vendor does not confirm the raised precision of {}.": [*filter(is_risky, layers)],
+        "The vendor does not confirm the higher precision of {}.": [*filter(is_risky, layers)],
         "A constant is too large for the precision of {}.": [*filter(has_huge_constant, layers)],
         "Values overflow or vanish in {}.": overflowing,
-        "No sample varied the input of {}, so other values of it will be clipped.": [
+        "No sample varied the input {}, so other values of it will be clipped.": [
             x for x in layers if not x.nodes and calibration.ranges.never_varied(x.outputs[0])
         ],
     }

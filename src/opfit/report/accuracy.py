@@ -16,14 +16,29 @@ _OUTCOME_TONES = {"match": Span("match", "good"), "mismatch": Span("mismatch", "
 
 
 def accuracy_figures(result: FitResult) -> list[Figure]:
-    found = [_verified("Signal to noise", result.verification)]
+    found = [_verified("In float", result.verification)]
     if result.approximation:
         found.append(_verified("Approximated", result.approximation))
-    if (quantized := result.quantization) and quantized.outputs:
-        worst = min(output.sqnr for output in quantized.outputs)
-        samples = counted(quantized.held_out_samples, "held-out sample")
-        found.append(Figure("Quantized", decibels(worst), f"worst output, on {samples}"))
+    if report := result.quantization or result.unquantized:
+        found.append(
+            _rounded("Quantized" if result.quantization else f"In {report.precision}", report)
+        )
+    elif result.arithmetic is None and not result.failure:
+        found.append(Figure(f"In {result.precision}", "not measured", "add --calibration"))
+    elif result.is_rounded and not result.failure:
+        found.append(Figure(f"In {result.arithmetic}", "not measured", "the device will run it so"))
     return found
+
+
+def _rounded(label: str, report: Quantization) -> Figure:
+    if not report.outputs:
+        return Figure(label, "not measured", "no output varied")
+    noun = "probe" if report.on_probes else "held-out sample" if report.layers else "sample"
+    inputs = counted(report.held_out_samples, noun)
+    inputs += f", streamed for {report.streamed_steps:,} steps" * bool(report.streamed_steps)
+    worst = min(output.sqnr for output in report.outputs)
+    least = "at least, " * (report.held_out_samples > 1 and worst < EXACT_DB)
+    return Figure(label, decibels(worst), f"{least}on {inputs}")
 
 
 def verification(result: FitResult, verbose: bool) -> Iterator[Block]:
@@ -55,10 +70,13 @@ def quantization(report: Quantization, verbose: bool) -> Iterator[Block]:
     for output in sorted(report.outputs, key=lambda output: output.sqnr)[:limit]:
         ratio = Span(decibels(output.sqnr), "good" if output.passed else "bad")
         top1 = "" if output.top1 is None else percent(output.top1)
-        rows.append((Span(output.name, "name"), ratio, f"{output.cosine:.5f}", top1))
-        rows += [(f"  {part}", decibels(sqnr), "", "") for part, sqnr in output.parts.items()]
+        high = decibels(output.interval[1])
+        rows.append((Span(output.name, "name"), ratio, high, f"{output.cosine:.5f}", top1))
+        parts = sorted(output.parts.items(), key=lambda part: part[1])[:limit]
+        rows += [(f"  {part}", decibels(sqnr), "", "", "") for part, sqnr in parts]
     if rows:
-        yield Table(("quantized output", "SQNR", "cosine", "top-1"), "<>>>", rows)
+        header = (f"output in {report.precision}", "SQNR from", "to", "cosine", "top-1")
+        yield Table(header, "<>>>>", rows)
     facts: list[tuple[str, Text]] = []
     if report.calibration_samples:
         weights, both = percent(report.weights_8bit_share), percent(report.activations_8bit_share)
@@ -66,8 +84,8 @@ def quantization(report: Quantization, verbose: bool) -> Iterator[Block]:
     if report.metric is not None:
         facts.append(("Metric", f"{report.metric:.6g}"))
     if raised := dict.fromkeys(layer.name for layer in report.raised):
-        facts.append(("Raised", names(raised, limit, None if verbose else 66)))
-    facts += [("Mended", note) for note in report.notes if verbose]
+        facts.append(("Promoted", names(raised, limit, None if verbose else 66)))
+    facts += [("Warning", note) for note in report.notes]
     for layer in report.blamed[:limit]:
         cost = f" ({layer.op}, {layer.precision}), {percent(layer.share)} of the error: "
         facts.append(("To blame", [Span(layer.name, "name"), cost, layer.reason]))

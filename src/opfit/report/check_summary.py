@@ -30,8 +30,14 @@ def detail(result: CheckResult, verbose: bool) -> Iterator[Block]:
     if verbose or (len(result.placement.stages) > 1 and not result.open_inputs):
         yield stage_table(result.placement, None if verbose else _STAGES_SHOWN)
     yield from causes(result, verbose)
+    if result.states:
+        yield Facts([("state", state_pairs(result))])
     if notes := result.notes if verbose else result.notes[:_NOTES_SHOWN]:
         yield Facts([("note", note) for note in notes])
+
+
+def state_pairs(result: CheckResult) -> Text:
+    return names([f"{output}={name}" for output, name in result.states.items()], 3)
 
 
 def causes(result: CheckResult, verbose: bool) -> Iterator[Block]:
@@ -89,6 +95,7 @@ def _cause(result: CheckResult, cause: Cause, verbose: bool) -> Facts:
     if remedy := cure(cause, verbose):
         rows.append(("cure", remedy))
     if verbose:
+        rows.append(("code", cause.code))
         rows.append(("from", f"{cause.source}, {cause.basis}. {cause.url or ''}"))
     title = f": {counted(len(nodes), 'node')}, {some(cause.ops, None if verbose else 4)}"
     return Facts(rows, [Span(cause.verdict, TONES[cause.verdict]), title])
@@ -114,4 +121,6 @@ def open_shapes(result: CheckResult) -> Iterator[Block]:
             ]
         )
     elif result.placement.estimated:
-        yield Paragraph("Some sizes depend on the data. The figures count each of them as 1.")
+        yield Paragraph(
+            "Some sizes depend on the data. Add --inputs, to count the work on real ones."
+        )

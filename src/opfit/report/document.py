@@ -41,6 +41,12 @@ class Items(NamedTuple):
     title: Text
 
 
+class Outline(NamedTuple):
+    """The lines of a tree, each with its depth."""
+
+    lines: Sequence[tuple[int, Text]]
+
+
 class Table(NamedTuple):
     """`alignment` has < or > for each column. The last column wraps if it is aligned left."""
 
@@ -56,7 +62,7 @@ class Command(NamedTuple):
     line: str
 
 
-Block: TypeAlias = Heading | Paragraph | Facts | Items | Table | Command
+Block: TypeAlias = Heading | Paragraph | Facts | Items | Outline | Table | Command
 
 
 def names(

@@ -31,14 +31,16 @@ def figures(result: CheckResult) -> list[Figure]:
     placement = result.placement
     engines = placement.share_by_engine
     by_engine = ", ".join(f"{name} {percent(share)}" for name, share in engines.items())
-    amount = "the" if result.open_inputs else work(placement.macs)
+    amount = "the" if placement.estimated else work(placement.macs)
     whole = f"{amount} multiply-adds" if placement.macs else "the nodes"
     return [
         Figure("Stages", f"{len(placement.stages):,}", _stage_mix(placement)),
         Figure(
             "On the accelerator",
             share(placement),
-            f"of {whole}" + f" ({by_engine})" * (len(engines) > 1),
+            "some sizes are open"
+            if placement.share is None
+            else f"of {whole}" + f" ({by_engine})" * (len(engines) > 1),
         ),
         Figure("Across borders", byte_size(placement.border_bytes), "in and out, on each run"),
         Figure("Obstacles", f"{result.obstacles:,}", tally(result)),
@@ -46,9 +48,7 @@ def figures(result: CheckResult) -> list[Figure]:
 
 
 def share(placement: Placement) -> str:
-    return "~" * (placement.estimated and 0.001 <= placement.share <= 0.999) + percent(
-        placement.share
-    )
+    return "?" if placement.share is None else percent(placement.share)
 
 
 def tally(result: CheckResult) -> str:
@@ -78,8 +78,8 @@ def ranking(results: Sequence[CheckResult]) -> list[int]:
 
     def merit(index: int) -> tuple[float, ...]:
         placement = results[index].placement
-        mostly_host = placement.share < 0.5
-        return mostly_host, len(placement.stages), -placement.share, results[index].obstacles
+        known = 0.5 if placement.share is None else placement.share
+        return known < 0.5, len(placement.stages), -known, results[index].obstacles
 
     return sorted(range(len(results)), key=merit)
 
@@ -99,7 +99,7 @@ def stage_table(placement: Placement, limit: int | None = None) -> Table:
         (
             f"{index} {stage.device}",
             f"{stage.nodes:,}",
-            work(stage.macs),
+            "over " * (placement.estimated and stage.macs > 0) + work(stage.macs),
             byte_size(stage.input_bytes),
             byte_size(stage.output_bytes),
         )

@@ -18,6 +18,7 @@ from opfit.report.document import (
     joined,
     names,
 )
+from opfit.report.explanation import explanation as explained
 from opfit.report.figures import figures, stage_table
 from opfit.report.units import counted, percent, some
 from opfit.results.fit import FitResult
@@ -26,10 +27,11 @@ _ROWS_SHOWN = 4
 
 
 def summary(result: FitResult, verbose: bool) -> Iterator[Block]:
-    yield Heading([f"{result.model} on {result.target} ({result.precision}): ", outcome(result)])
+    yield Heading([f"{result.model} on {result.target} ({arithmetic(result)}): ", outcome(result)])
     yield _before_and_after(result)
     if verbose:
         yield stage_table(result.after.placement)
+        yield passes(result)
     yield from rewrites(result, verbose)
     yield from host_nodes(result, verbose)
     if verbose:
@@ -37,10 +39,38 @@ def summary(result: FitResult, verbose: bool) -> Iterator[Block]:
     yield from verification(result, verbose)
     if result.quantization:
         yield from quantization(result.quantization, verbose)
+    elif result.unquantized and (verbose or not result.unquantized.passed):
+        yield from quantization(result.unquantized, verbose)
+    yield from caveats(result, verbose)
+    yield from explained(result.explanation, result.target, verbose)
     if not result.fits:
         yield explanation(result)
     if result.directory:
         yield Paragraph(["Wrote ", Span(result.directory, "name"), ", with report.html."])
+
+
+def arithmetic(result: FitResult) -> str:
+    if result.quantization or result.arithmetic == result.precision:
+        return result.precision
+    return f"{result.arithmetic or 'float'}, not quantized"
+
+
+def caveats(result: FitResult, verbose: bool) -> Iterator[Block]:
+    rows: list[tuple[str, Text]] = [("Warning", warning) for warning in result.warnings]
+    if result.before.states:
+        rows.append(("State", check_summary.state_pairs(result.before)))
+    if result.kept:
+        rows.append(("Kept", ["your own files: ", *names(result.kept, None if verbose else 3)]))
+    if rows:
+        yield Facts(rows)
+
+
+def passes(result: FitResult) -> Table:
+    rows: list[tuple[Text, ...]] = [
+        (Span(p.name, "name"), f"{p.seconds:.3f}", f"{p.nodes:,}", "changed" * p.changed)
+        for p in result.passes
+    ]
+    return Table(("pass", "seconds", "nodes", ""), "<>><", rows)
 
 
 def next_step(result: FitResult) -> Block:
@@ -62,7 +92,10 @@ def explanation(result: FitResult) -> Block:
         return Paragraph(Span(result.failure, "bad"))
     placement = result.after.placement
     stages = counted(placement.accelerator_stages, "accelerator stage")
-    state = f"{percent(placement.share)} of the work runs in {stages}, with {growth(result)}."
+    if placement.share is None:
+        state = f"Part of the work runs in {stages}. Add --inputs, to count it on real sizes."
+    else:
+        state = f"{percent(placement.share)} of the work runs in {stages}, with {growth(result)}."
     bar = " A fit is one such stage, at most 1% on the host, and at most 25% more work."
     return Paragraph(state + bar * (not result.fits))
 
@@ -109,6 +142,7 @@ def host_nodes(result: FitResult, verbose: bool, examples: int | None = None) ->
 
 def _before_and_after(result: FitResult) -> Table:
     remarks = {"On the accelerator": growth(result)} if round(result.work_growth, 3) else {}
+    remarks = {} if result.after.placement.estimated else remarks
     rows: list[tuple[Text, ...]] = [
         (new.label, old.value, Span(new.value, "strong"), remarks.get(new.label, new.remark))
         for old, new in zip(figures(result.before), figures(result.after))

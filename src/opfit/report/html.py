@@ -56,19 +56,22 @@ def write_report(
 
 def _fit(result: FitResult) -> Iterator[Html]:
     heading: Text = [f"{_short(result.model)} on {result.target}: ", fit_summary.outcome(result)]
-    context = f"fit · {result.model} · {result.precision}"
-    yield _header(
-        context, heading, [fit_summary.explanation(result), fit_summary.next_step(result)]
-    )
+    context = f"fit · {result.model} · {fit_summary.arithmetic(result)}"
+    lead = [fit_summary.explanation(result), *fit_summary.caveats(result, verbose=True)]
+    yield _header(context, heading, [*lead, fit_summary.next_step(result)])
     changed = map(_tile, figures(result.after), figures(result.before))
     yield tag("div.tiles", changed, map(_tile, accuracy.accuracy_figures(result)))
     labels = ("As given", "After fit")
     yield from _explorer(labels)
     errors = None
-    if report := result.quantization:
+    if report := result.quantization or result.unquantized:
         errors = page_data.layer_errors(report) if report.layers else None
         tables = map(block, accuracy.quantization(report, verbose=True))
-        yield _section("Quantization", tag("div", id="plot") if errors else "", tables)
+        yield _section(
+            "Quantization" if result.quantization else "Accuracy",
+            tag("div", id="plot") if errors else "",
+            tables,
+        )
     placed = [
         stage_table(result.after.placement, _STAGES_SHOWN),
         *fit_summary.host_nodes(result, True, examples=2),

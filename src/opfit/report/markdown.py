@@ -11,6 +11,7 @@ from opfit.report.document import (
     Facts,
     Heading,
     Items,
+    Outline,
     Paragraph,
     Span,
     Table,
@@ -40,6 +41,8 @@ def _lines(block: Block) -> Iterator[str]:
         case Items(items, title):
             yield _inline(title)
             yield from (f"- {_inline(text)}" for text in items)
+        case Outline(lines):
+            yield from (f"{'  ' * depth}- {_inline(text)}" for depth, text in lines)
         case Table(header, alignment, rows):
             yield _row(header)
             yield f"|{'|'.join(':--' if align == '<' else '--:' for align in alignment)}|"

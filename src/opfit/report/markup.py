@@ -12,6 +12,7 @@ from opfit.report.document import (
     Facts,
     Heading,
     Items,
+    Outline,
     Paragraph,
     Span,
     Table,
@@ -53,6 +54,9 @@ def block(given: Block) -> Html:
         case Items(items, title):
             listed = tag("ul", (tag("li", inline(text)) for text in items))
             return tag("div", tag("h4", inline(title)), listed)
+        case Outline(lines):
+            indented = (tag("li", inline(t), style=f"margin-left:{2 * n}em") for n, t in lines)
+            return tag("ul", indented)
         case Table(header, alignment, rows):
             return table(header, alignment, (row(map(inline, cells), alignment) for cells in rows))
         case Command(label, line):

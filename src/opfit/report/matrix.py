@@ -52,7 +52,7 @@ def operator_table(results: Sequence[CheckResult], labels: Sequence[str]) -> Htm
 
 def _cells(result: CheckResult, label: str) -> list[Content]:
     placement = result.placement
-    meter = tag("span.meter", tag("i", style=f"width:{placement.share:.1%}"))
+    meter = tag("span.meter", tag("i", style=f"width:{placement.share or 0:.1%}"))
     verdicts = {v: count for v, count in result.verdicts.items() if v != "ok"}
     badges = [(tag(f"span.badge.{v}", f"{count:,} {v}"), " ") for v, count in verdicts.items()]
     return [

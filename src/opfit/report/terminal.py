@@ -14,6 +14,7 @@ from opfit.report.document import (
     Facts,
     Heading,
     Items,
+    Outline,
     Paragraph,
     Span,
     Table,
@@ -64,6 +65,10 @@ class Terminal(NamedTuple):
                 yield from self._hanging("", title)
                 for text in items:
                     yield from self._hanging(f"{_GAP}- ", text, len(_GAP) + 2)
+            case Outline(lines):
+                for depth, text in lines:
+                    lead = f"{_GAP * (depth + 1)}- "
+                    yield from self._hanging(lead, text, len(lead))
             case Table(header, alignment, rows):
                 cells = [[Span(title, "dim") for title in header], *rows]
                 widths = [max(_width(spans(cell)) for cell in column) for column in zip(*cells)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
+from opfit.results.explanation import Explanation
 from opfit.results.placement import Placement, Verdict
 
 WORST_FIRST: tuple[Verdict, ...] = ("unsupported", "wrong", "unknown", "risky", "slow", "ok")
@@ -14,6 +15,8 @@ OBSTACLES: frozenset[Verdict] = frozenset({"unsupported", "wrong"})
 class BrokenRule(Struct, frozen=True):
     """One rule that one node breaks."""
 
+    code: str
+    """Stays the same from release to release, where the sentence may not."""
     rule: str
     seen: str
     verdict: Verdict
@@ -39,6 +42,7 @@ class Finding(Struct, frozen=True):
 class Cause(Struct, frozen=True):
     """One rule, with every node that breaks it."""
 
+    code: str
     rule: str
     verdict: Verdict
     source: str
@@ -50,9 +54,9 @@ class Cause(Struct, frozen=True):
     findings: tuple[int, ...]
     """Positions in `CheckResult.findings`."""
     cures: tuple[str, ...] | None
-    """Rewrites that cure examples of it. None where no cure was looked for."""
+    """The rewrites by which `fit` cures its nodes. None where no cure was looked for."""
     cured_ops: tuple[str, ...]
-    """The operators of the examples that were cured."""
+    """The operators of the nodes that are cured."""
 
 
 class CheckResult(Struct, frozen=True):
@@ -73,6 +77,10 @@ class CheckResult(Struct, frozen=True):
     findings: tuple[Finding, ...]
     notes: tuple[str, ...]
     """Remarks that change no verdict."""
+    states: dict[str, str] = {}
+    """The outputs that feed an input on the next step, each with that input."""
+    explanation: Explanation | None = None
+    """Of the node that `explain` named."""
 
     @property
     def obstacles(self) -> int:

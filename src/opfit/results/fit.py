@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from opfit.results.check import CheckResult
+from opfit.results.explanation import Explanation
 from opfit.results.quantization import Quantization
 from opfit.results.verification import Verification
 
@@ -31,14 +32,27 @@ class HostNodes(Struct, frozen=True):
     nodes: tuple[str, ...]
 
 
+class PassRecord(Struct, frozen=True):
+    name: str
+    changed: bool
+    seconds: float
+    nodes: int
+    """In the graph that it left."""
+
+
 class FitResult(Struct, frozen=True):
     model: str
     target: str
     precision: str
+    """The one that the nodes were judged for."""
+    arithmetic: str | None
+    """What the device will compute in. None if that is up to the vendor's own quantizer."""
+    is_rounded: bool
+    """Whether that is known to be narrower than float32."""
     directory: str | None
     """The folder that was written, or None after a failure."""
     failure: str | None
-    """Why the answer is no: verification or the accuracy floor failed, or nothing was placed."""
+    """Why the answer is no: verification or the accuracy floor failed, or no work was placed."""
     next_step: str
     fits: bool
     """One accelerator stage, at most 1% of the work on the host, at most 25% more work."""
@@ -56,3 +70,11 @@ class FitResult(Struct, frozen=True):
     approximation: Verification | None
     """The stages against the original, where approximate rewrites were applied."""
     quantization: Quantization | None
+    unquantized: Quantization | None
+    """The float stages in `arithmetic`, where the device runs them in a narrower float."""
+    warnings: tuple[str, ...]
+    passes: tuple[PassRecord, ...]
+    explanation: Explanation | None
+    """Of the node that `explain` named."""
+    kept: tuple[str, ...]
+    """The user's own files in the folder that this one replaced, where they now lie."""

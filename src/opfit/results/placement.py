@@ -43,11 +43,14 @@ class Placement(Struct, frozen=True):
     stages: tuple[StageSummary, ...]
     accelerator_stages: int
     macs: int
-    share: float
-    """The accelerator's share of the multiply-adds, or of the nodes in a model that has none."""
+    share: float | None
+    """The accelerator's share of the multiply-adds, or of the nodes in a model that has none.
+
+    None where that hangs on sizes that are open, and that no sample has shown.
+    """
     share_by_engine: dict[str, float]
     border_bytes: int | None
     """What goes into and out of the accelerator stages."""
     estimated: bool
-    """Some shapes are open, and each open size was counted as 1."""
+    """Some work has open sizes, which count as 1, so each `macs` is only a lower bound."""
     nodes: tuple[NodeRecord, ...]

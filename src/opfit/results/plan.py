@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -18,6 +18,18 @@ class PlanTensor(Struct, frozen=True, omit_defaults=True):
     shape: tuple[int | str | None, ...] | None
     device_type: str | None = None
     """The type that the device gives, where it is not ONNX's."""
+    may_hold_nan: bool = False
+    """An input that the model guards against NaN."""
+
+
+class PlanImages(Struct, frozen=True):
+    """The image options of the fit, as `opfit.ImageOptions` has them."""
+
+    resize: Literal["stretch", "crop", "letterbox"]
+    mean: tuple[float, ...]
+    scale: tuple[float, ...] | None
+    channels: Literal["rgb", "bgr"]
+    layout: Literal["nchw", "nhwc"] | None
 
 
 class PlanStage(Struct, frozen=True, omit_defaults=True):
@@ -30,7 +42,7 @@ class PlanStage(Struct, frozen=True, omit_defaults=True):
     quantized: str | None = None
 
 
-class Plan(Struct, frozen=True):
+class Plan(Struct, frozen=True, omit_defaults=True):
     """What to run, in which order, where. Stages are tied by tensor name."""
 
     format: int
@@ -41,3 +53,6 @@ class Plan(Struct, frozen=True):
     pinned_values: dict[str, Any]
     """The original's inputs that became constants, as numbers or nested lists."""
     stages: tuple[PlanStage, ...]
+    arithmetic: str | None = None
+    """What the device will compute in, where that is known."""
+    images: PlanImages | None = None

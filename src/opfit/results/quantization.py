@@ -6,17 +6,19 @@ from msgspec import Struct
 
 
 class OutputAccuracy(Struct, frozen=True):
-    """One output, against the float stages, on the held-out samples."""
+    """One output, against the float stages, on samples that took no part in any choice."""
 
     name: str
     sqnr: float
-    """Of the worst part, where the output joins parts of unlike range."""
+    """The lower end of `interval`, which the floor applies to."""
+    interval: tuple[float, float]
+    """Where the ratio of the worst part lies, with 95% confidence."""
     cosine: float
     top1: float | None
     """How often the largest class is the same, for an output of the shape [batch, classes]."""
     passed: bool
     parts: dict[str, float] = {}
-    """The ratio of each such part, by its place: "[:, 4:22]"."""
+    """The lower end for each part that has a range of its own, by its place."""
 
 
 class LayerError(Struct, frozen=True):
@@ -45,31 +47,36 @@ class Blame(Struct, frozen=True):
     share: float
     """Its share of the error that remains."""
     reason: str
-    """Why it was not raised further."""
+    """Why it was not promoted further."""
 
 
 class Quantization(Struct, frozen=True):
     passed: bool
-    """Every output reaches `min_sqnr`. Also true where there were no samples to measure on."""
+    """Every output reaches `min_sqnr`."""
     precision: str
     min_sqnr: float
     calibration_samples: int
     held_out_samples: int
+    """Those that the figures are of. They took no part in any choice."""
     outputs: tuple[OutputAccuracy, ...]
-    metric: float | None
+    metric: float | None = None
     """The mean of the user's own metric over the held-out samples."""
-    layers: tuple[LayerError, ...]
+    layers: tuple[LayerError, ...] = ()
     """In the order that they run."""
-    raised: tuple[LayerError, ...]
-    """The layers at a higher precision than `precision`."""
-    blamed: tuple[Blame, ...]
+    raised: tuple[LayerError, ...] = ()
+    """The layers that were promoted to a higher precision than `precision`."""
+    blamed: tuple[Blame, ...] = ()
     """The worst first. Empty if `passed`."""
-    weights_8bit_share: float
+    weights_8bit_share: float = 0
     """The share of the accelerator's multiply-adds that have 8-bit weights."""
-    activations_8bit_share: float
+    activations_8bit_share: float = 0
     """The share that have 8-bit activations too."""
     notes: tuple[str, ...] = ()
-    """What was mended on the way, a sentence each."""
+    """Warnings, a sentence each."""
+    on_probes: bool = False
+    """There were no samples, so the held-out inputs are generated ones."""
+    streamed_steps: int = 0
+    """For a model with state: over how many steps it was fed back."""
 
 
 class DumpedTensor(Struct, frozen=True):

@@ -11,7 +11,6 @@ __all__ = ["Declined", "Rewrite", "catalogue", "require", "rewrite"]
 
 _FAMILIES = {
     "canonicalize": "no_ops",
-    "passes": "idioms masks float_types",
     "fuse": "layers",
     "layout": "propagation slice_hoisting images",
     "decompose": "matmul convolutions conv_transpose pooling resize normalizations reductions "
@@ -29,6 +28,6 @@ def catalogue() -> tuple[Rewrite, ...]:
         for family in families.split():
             module = import_module(f"{__name__}.{package}.{family}")
             own = (item for item in vars(module).values() if isinstance(item, Rewrite))
-            own = (item for item in own if item.build.__module__ == module.__name__ or not item.ops)
+            own = (item for item in own if item.build.__module__ == module.__name__)
             found += sorted(own, key=lambda item: item.build.__code__.co_firstlineno)
     return tuple(found)

@@ -5,23 +5,26 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
 
 from opfit import limits
 from opfit.ir.builder import Builder
-from opfit.ir.graph import FLOATS, Array, DType, Node, Value
+from opfit.ir.graph import FLOAT16, FLOATS, Array, DType, Node, Value
 from opfit.ir.params import has_runtime_parameters
+from opfit.ir.shape_inference import ShapeError
 from opfit.results.fit import Exactness
 
-Phase: TypeAlias = Literal["open", "tidy", "fuse", "layout", "lower", "fallback"]
+Phase: TypeAlias = Literal["open", "canonicalize", "fuse", "layout", "lower", "fallback"]
 """When a rewrite runs.
 
-open       first of all, on a composite node that the target does not take
-tidy       wherever it matches, and on every node that another rewrite makes
-fuse       wherever it matches, merging a node with its producer; again after the search
-layout     in the search, as the last step of a chain: the same operator on other shapes
-lower      in the search, on a node that the target does not take well
-fallback   in the search, where nothing else serves: it is general, but makes many or large nodes
+open          first of all, to decompose a composite node that the target does not take
+canonicalize  wherever it matches, and on every node that another rewrite makes
+fuse          wherever it matches, merging a node with its producer; again after the search
+layout        in the search, as the last step of a chain: the same operator on other shapes
+lower         in the search, on a node that the target does not take well
+fallback      in the search, where nothing else serves: it is general, but makes many or large nodes
 
 An approximate rewrite runs before the search, whatever its phase, and only on request.
 """
@@ -32,8 +35,31 @@ class Declined(Exception):
     """The rewrite does not apply here. The message says why."""
 
 
+class Arithmetic(NamedTuple):
+    """What the device's numbers hold. The defaults are float32's."""
+
+    is_half: bool = False
+    """They end at 65,504, and squares at 256."""
+    largest_integer: int = 2**24
+    """Whole numbers up to this one survive exactly."""
+
+
 class Rewriter(Builder):
     """The builder that a rewrite gets. The defaults here suit a rewrite that is run on its own."""
+
+    def __init__(self, arithmetic: Arithmetic | None = None) -> None:
+        super().__init__()
+        self.arithmetic = arithmetic or Arithmetic()
+        self.is_finite = True
+        """Whether the node being rewritten reads only finite values, on any sane input."""
+
+    def holds_integers(self, largest: float, dtype: DType) -> bool:
+        """Whether whole numbers up to `largest` survive in a float type, and on the device."""
+        return bool(largest <= min(2 ** np.finfo(dtype).nmant * 2, self.arithmetic.largest_integer))
+
+    def largest(self, dtype: DType) -> float:
+        """A number near the end of what a float type, and the device, can hold."""
+        return 6e4 if self.arithmetic.is_half or dtype == FLOAT16 else 1e38
 
     def accepts(self, node: Node) -> bool:
         """Whether the target takes a node as it is."""
@@ -45,6 +71,10 @@ class Rewriter(Builder):
 
     def terminal(self) -> AbstractContextManager[None]:
         """Nodes made within may only be laid out: rewriting them would just lead back here."""
+        return nullcontext()
+
+    def idiom(self, name: str | None) -> AbstractContextManager[None]:
+        """Nodes made within form one idiom, which a target may take only as a whole."""
         return nullcontext()
 
     def absorb(self, value: Value, *ops: str) -> Node:
@@ -77,18 +107,17 @@ class Rewrite:
     examples: tuple[str, ...]
     choices: Callable[[Node], Iterable[Any]] | None
     """The variants to try, best first. Each is passed to `build` as a third argument."""
-    dynamic: bool = False
+    dynamic: bool
     """Whether it also takes nodes with open shapes, or parameters that are computed at run time."""
+    finite_only: bool
+    """Whether it would spread an infinity or a NaN, and so is kept off nodes that may read one."""
 
     def takes(self, node: Node) -> bool:
         return self.dynamic or (node.static and not has_runtime_parameters(node))
 
     def variants(self, node: Node) -> list[tuple[Any, ...]]:
-        """The extra arguments for each way of applying this rewrite."""
-        try:
-            return [(choice,) for choice in self.choices(node)] if self.choices else [()]
-        except Declined:
-            return []
+        """The extra arguments for each way of applying this rewrite. Raises `Declined`."""
+        return [(choice,) for choice in self.choices(node)] if self.choices else [()]
 
     def apply(self, builder: Rewriter, node: Node, variant: tuple[Any, ...] = ()) -> list[Value]:
         """The values that stand for the node's outputs. Raises `Declined`."""
@@ -98,7 +127,7 @@ class Rewrite:
             raise Declined("it does not compute the optional outputs")
         for old, new in zip(node.outputs, outputs):
             if old.dtype != new.dtype or (old.static and old.dims != new.dims):
-                raise Declined(f"it would turn {old} into {new}")
+                raise ShapeError(f"it would turn {old} into {new}")
         return outputs[: len(node.outputs)]
 
 
@@ -110,6 +139,7 @@ def rewrite(
     examples: Sequence[str] = (),
     choices: Callable[[Node], Iterable[Any]] | None = None,
     dynamic: bool = False,
+    finite_only: bool = False,
 ) -> Callable[[Callable[..., Replacement]], Rewrite]:
     """Make a function `(builder, node) -> outputs` a rewrite of the given root operators.
 
@@ -130,9 +160,19 @@ def rewrite(
             examples=tuple(examples),
             choices=choices,
             dynamic=dynamic,
+            finite_only=finite_only,
         )
 
     return define
+
+
+def by_operator(rewrites: Iterable[Rewrite]) -> dict[str, list[Rewrite]]:
+    """Rewrites by their root operator, in order. Under "*" are those that take any."""
+    index: dict[str, list[Rewrite]] = {}
+    for each in rewrites:
+        for op in each.ops:
+            index.setdefault(op, []).append(each)
+    return index
 
 
 def require(holds: object, reason: str) -> None:
@@ -165,15 +205,3 @@ def constant_operand(node: Node) -> tuple[Value, Value]:
     first, second = node.operands
     require(bool(first.constant) != bool(second.constant), "not exactly one input is constant")
     return (second, first) if first.constant else (first, second)
-
-
-def region_rewrite(
-    name: str, summary: str, exactness: Exactness = "rounding", condition: str | None = None
-) -> Rewrite:
-    """The entry, for listing and skipping, of an edit that is a pass of its own, with no root."""
-
-    def build(b: Rewriter, node: Node) -> Replacement:
-        raise Declined("it applies to regions, not to one node")
-
-    exactness = "conditional" if condition else exactness
-    return Rewrite(name, summary, frozenset(), build, exactness, condition, "tidy", (), None)

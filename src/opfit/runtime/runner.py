@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -34,8 +34,13 @@ class Runner:
         self.is_random = any(node.op in RANDOM for node in graph.walk())
 
     @contextmanager
-    def session(self, model: Runnable) -> Iterator[Session]:
+    def session(self, model: Runnable, wanted: Collection[str] = ()) -> Iterator[Session]:
+        """Those of the `wanted` tensors that the model computes become outputs too."""
         with _opened(model) as source:
+            graph = source.proto.graph
+            if inner := set(wanted).difference(entry.name for entry in graph.output):
+                made = (name for node in graph.node for name in node.output if name in inner)
+                graph.output.extend(onnx.ValueInfoProto(name=name) for name in made)
             if self.is_random:
                 _seed(source.proto)
             self.custom_ops.cut(source.proto.graph)
@@ -52,11 +57,13 @@ class Runner:
 
         `first` is given all that the stages make of the first feed.
         """
-        last_read = {name: index for index, stage in enumerate(stages) for name in _reads(stage)}
+        last_read = {
+            name: index for index, stage in enumerate(stages[1:], 1) for name in _reads(stage)
+        }
         known = [dict(feed) for feed in feeds]
         for index, stage in enumerate(stages):
-            with self.session(stage) as session:
-                spent = [n for n in session.input_names if last_read.get(n) == index]
+            with self.session(stage, wanted) as session:
+                spent = [n for n in session.input_names if last_read.get(n, 0) == index]
                 for tensors in known:
                     tensors.update(made := session.run(tensors))
                     if first is not None and tensors is known[0]:
@@ -69,6 +76,22 @@ class Runner:
             raise RunError(LookupError(f"no stage gives {missing[0]!r}"))
         return [{name: tensors[name] for name in wanted} for tensors in known]
 
+    @contextmanager
+    def chain(
+        self, stages: Sequence[Runnable], wanted: Collection[str]
+    ) -> Iterator[Callable[[Mapping[str, Any]], Tensors]]:
+        """A function that runs all the stages on one feed, for streaming with state."""
+        with ExitStack() as stack:
+            sessions = [stack.enter_context(self.session(stage, wanted)) for stage in stages]
+
+            def run(feed: Mapping[str, Any]) -> Tensors:
+                tensors = dict(feed)
+                for session in sessions:
+                    tensors |= session.run(tensors)
+                return {name: tensors[name] for name in wanted}
+
+            yield run
+
 
 def session_of(model: Source | Graph) -> Session:
     """A file's weights are mapped from where they lie. A graph must be under 2 GB."""
@@ -79,8 +102,8 @@ def session_of(model: Source | Graph) -> Session:
 
 def _reads(stage: Runnable) -> Collection[str]:
     if isinstance(stage, Path):
-        return [entry.name for entry in open_model(stage).proto.graph.input]
-    return stage.inputs if isinstance(stage, Graph) else ()
+        stage = open_model(stage)
+    return stage.inputs if isinstance(stage, Graph) else [x.name for x in stage.proto.graph.input]
 
 
 @contextmanager

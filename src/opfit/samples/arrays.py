@@ -43,18 +43,22 @@ class StoredArray:
         is_first_version = header.read_magic(file) == (1, 0)
         read = header.read_array_header_1_0 if is_first_version else header.read_array_header_2_0
         self.shape, self._is_fortran, self.dtype = read(file)
-        if self.dtype.hasobject:
-            raise OpfitError(
-                f"{str(path)!r} holds pickled Python objects, which opfit never loads.",
-                "Save plain arrays of one shape, with numpy.savez(path, NAME=array).",
-            )
         self._path, self._file, self._start, self._header = path, file, start, file.tell()
         needed = math.prod(self.shape) * self.dtype.itemsize
-        if min(self.shape, default=0) < 0 or self._header + needed > size:
+        is_short = self._header + needed > size and not self.dtype.hasobject
+        if min(self.shape, default=0) < 0 or is_short:
             raise EOFError
+
+    def require_plain(self) -> None:
+        if self.dtype.hasobject:
+            raise OpfitError(
+                f"{str(self._path)!r} holds pickled Python objects, which opfit never loads.",
+                "Save plain arrays of one shape, with numpy.savez(path, NAME=array).",
+            )
 
     def __getitem__(self, index: int | tuple[()]) -> Array:
         """One position on the first axis, or with `()` everything."""
+        self.require_plain()
         with _reading(self._path):
             if self._start is not None and 0 not in self.shape:
                 offset = self._start + self._header

@@ -65,7 +65,7 @@ def require_type(where: str, dtype: DType, declared: Value) -> None:
         )
 
 
-def converted(where: str, array: Array, declared: Value) -> Array:
+def converted(where: str, array: Array, declared: Value, may_hold_nan: bool) -> Array:
     """The array in the input's type, which must hold its values."""
     if declared.dtype == OPAQUE:
         return array
@@ -77,7 +77,7 @@ def converted(where: str, array: Array, declared: Value) -> Array:
         holds = result is array or np.array_equal(result, array)
     elif np.isfinite(result).all():
         holds = True
-    elif np.isnan(result).any():
+    elif np.isnan(result).any() and not may_hold_nan:
         raise OpfitError(
             f"{where} has NaN in input {declared.name!r}.", "Mend that sample or take it out."
         )

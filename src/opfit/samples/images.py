@@ -19,13 +19,18 @@ Resize: TypeAlias = Literal["stretch", "crop", "letterbox"]
 Channels: TypeAlias = Literal["rgb", "bgr"]
 Layout: TypeAlias = Literal["nchw", "nhwc"]
 
-SUFFIXES = frozenset(
-    {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-)
 # Named, so that a file with a false suffix never reaches a decoder that runs another program.
-_FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
+_FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")
+# The last line is of photos that Pillow cannot read. They get an error, and are not just left out.
+_SUFFIXES = frozenset(
+    (
+        *(".apng", ".avif", ".bmp", ".gif", ".j2k", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg"),
+        *(".pbm", ".pgm", ".pjpeg", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"),
+        *(".heic", ".heif", ".jxl"),
+    )
+)
 _MODES: dict[Dim, str] = {1: "L", 3: "RGB", 4: "RGBA"}
-_LETTERBOX_GREY = "#727272"
+_LETTERBOX_GREY = 114
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +52,10 @@ class ImageOptions:
             given = getattr(self, name)
             if given is not None and given not in get_args(kind):
                 raise OpfitError(f"{given!r} is no image {name}.", suggest(given, get_args(kind)))
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in _SUFFIXES
 
 
 class ImageDecoder:
@@ -88,7 +97,11 @@ class ImageDecoder:
         """A fixed batch of several is filled with copies of the one image."""
 
     def decode(self, path: Path) -> Array:
-        pixels = np.atleast_3d(np.asarray(self._resized(_open(path, self._mode)), np.float32))
+        image = self._resized(_open(path, self._mode))
+        pixels = np.atleast_3d(np.array(image, np.float32))
+        if image.mode == "F":
+            pixels = pixels.repeat(len(self._mode), axis=2)
+            pixels[..., 3:] = 255
         if self._options.channels == "bgr":
             pixels[..., :3] = pixels[..., :3][..., ::-1]
         pixels = (pixels - self._mean) * self._scale
@@ -109,7 +122,8 @@ class ImageDecoder:
         if self._options.resize == "crop":
             return ImageOps.fit(image, self._size, Resampling.BILINEAR)
         if self._options.resize == "letterbox":
-            return ImageOps.pad(image, self._size, Resampling.BILINEAR, _LETTERBOX_GREY)
+            grey = (_LETTERBOX_GREY,) * 3 if "RGB" in image.mode else _LETTERBOX_GREY
+            return ImageOps.pad(image, self._size, Resampling.BILINEAR, grey)
         return image.resize(self._size, Resampling.BILINEAR)
 
 
@@ -130,14 +144,27 @@ def _for_each_channel(what: str, given: Sequence[float], channels: int) -> Array
 
 
 def _open(path: Path, mode: str) -> Image:
-    from PIL import Image, ImageOps
+    """In the mode asked for, but 16-bit grey as floats from 0 to 255, which lose no level."""
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     try:
         with Image.open(path, formats=_FORMATS) as stored:
             image = ImageOps.exif_transpose(stored)
-            if image.mode.startswith("I;16"):  # Converting would clip these, not scale them.
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            # Pillow stretches a deep PGM to 16 bits, and hands it out as 32.
+            if image.mode.startswith("I;16") or (image.mode, stored.format) == ("I", "PPM"):
+                return Image.fromarray(np.asarray(image, np.float32) / 257)
+            if image.mode in ("F", "I"):
+                raise OpfitError(
+                    f"The image {str(path)!r} has signed, 32-bit or float pixels, for which no "
+                    "value is known to be white.",
+                    "Save it with 8 or 16 bits, or pass the prepared input as .npy.",
+                )
             return image.convert(mode)
+    except UnidentifiedImageError:
+        raise OpfitError(
+            f"Cannot read the image {str(path)!r}: it is damaged, or in an unknown format.",
+            "Save it as JPEG or PNG, or take it out.",
+        ) from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise OpfitError(
             f"Cannot read the image {str(path)!r}: {error}.", "Mend it or take it out."

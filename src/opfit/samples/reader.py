@@ -5,11 +5,11 @@ from __future__ import annotations
 import bisect
 import itertools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, TypeAlias, overload
+from typing import Any, NamedTuple, TypeAlias, overload
 
 import numpy as np
 
@@ -17,14 +17,19 @@ from opfit.errors import OpfitError
 from opfit.ir.graph import Array, Value
 from opfit.samples import arrays, conform
 from opfit.samples.conform import Shape
-from opfit.samples.images import SUFFIXES as IMAGE_SUFFIXES
-from opfit.samples.images import ImageDecoder, ImageOptions
+from opfit.samples.images import ImageDecoder, ImageOptions, is_image
+from opfit.samples.listing import list_samples
 
 Sample: TypeAlias = dict[str, Array]
 SamplesLike: TypeAlias = (
     str | os.PathLike[str] | Mapping[str, Any] | Array | Sequence[Mapping[str, Any] | Array]
 )
 _Arrays: TypeAlias = Mapping[str, Array | arrays.StoredArray]
+
+
+class _Inputs(NamedTuple):
+    declared: Mapping[str, Value]
+    may_hold_nan: Collection[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,13 +47,23 @@ class Samples(Sequence[Sample]):
     """Samples of one shape, each read when it is asked for. A slice is as lazy."""
 
     def __init__(
-        self, read: Callable[[int], Sample], indices: range, shapes: dict[str, Shape], stacked: bool
+        self,
+        read: Callable[[int], Sample],
+        indices: Sequence[int],
+        shapes: dict[str, Shape],
+        stacked: bool,
+        files: Sequence[Path] = (),
     ) -> None:
+        self.files = files
         self._read = read
         self._indices = indices
         self.shapes = shapes
         self.stacked = stacked
         """Whether they were given as a collection, even of one, and not as a single sample."""
+
+    def picked(self, positions: Iterable[int]) -> Samples:
+        indices = [self._indices[position] for position in positions]
+        return Samples(self._read, indices, self.shapes, self.stacked)
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -64,23 +79,27 @@ class Samples(Sequence[Sample]):
 
 
 def read_samples(
-    given: SamplesLike, declared: Mapping[str, Value], images: ImageOptions | None = None
+    given: SamplesLike,
+    declared: Mapping[str, Value],
+    images: ImageOptions | None = None,
+    may_hold_nan: Collection[str] = (),
 ) -> Samples:
     """Check names, shapes and types now, and values as each sample is read.
 
     `declared` holds the inputs to feed. Those that are constants, being pinned, are passed over.
     """
     declared = {name: value.twin(name) for name, value in declared.items() if not value.constant}
+    inputs, paths = _Inputs(declared, may_hold_nan), list[Path]()
     if isinstance(given, str | os.PathLike):
         is_collection = Path(given).is_dir()
-        paths = _listing(Path(given)) if is_collection else [Path(given)]
-        batches = _from_files(paths, declared, images or ImageOptions())
+        paths = list_samples(Path(given)) if is_collection else [Path(given)]
+        batches = _from_files(paths, inputs, images or ImageOptions())
     elif isinstance(given, Sequence):
         is_collection = True
-        batches = [_from_memory(f"Sample {i}", item, declared) for i, item in enumerate(given)]
+        batches = [_from_memory(f"Sample {i}", item, inputs) for i, item in enumerate(given)]
     else:
         is_collection = False
-        batches = [_from_memory("The data", given, declared)]
+        batches = [_from_memory("The data", given, inputs)]
     counts = [1 if batch.count is None else batch.count for batch in batches]
     starts = [0, *itertools.accumulate(counts)]
     if not starts[-1]:
@@ -93,33 +112,14 @@ def read_samples(
         return batches[position].read(index - starts[position])
 
     stacked = is_collection or batches[0].count is not None
-    return Samples(read, range(starts[-1]), batches[0].shapes, stacked)
+    return Samples(read, range(starts[-1]), batches[0].shapes, stacked, paths)
 
 
-def _listing(folder: Path) -> list[Path]:
-    """The samples in a folder and its subfolders, in the order of their names."""
-    found = sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in arrays.SUFFIXES | IMAGE_SUFFIXES
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-        and path.is_file()
-    )
-    if not found:
-        raise OpfitError(
-            f"The folder {str(folder)!r} holds no samples.",
-            "Put .npz, .npy or image files into it.",
-        )
-    return found
-
-
-def _from_files(
-    paths: Sequence[Path], declared: Mapping[str, Value], options: ImageOptions
-) -> list[_Batch]:
-    pictures = [path for path in paths if path.suffix.lower() in IMAGE_SUFFIXES]
+def _from_files(paths: Sequence[Path], inputs: _Inputs, options: ImageOptions) -> list[_Batch]:
+    declared, pictures = inputs.declared, list(filter(is_image, paths))
     if not pictures:
         opened = lru_cache(maxsize=1)(arrays.open_arrays)  # One file is open at a time.
-        return [_batch(repr(str(path)), partial(opened, path), declared) for path in paths]
+        return [_batch(repr(str(path)), partial(opened, path), inputs) for path in paths]
     if len(pictures) < len(paths):
         raise OpfitError(
             f"The image {str(pictures[0])!r} lies among .npz or .npy samples.",
@@ -136,21 +136,24 @@ def _from_files(
     return [_Batch("", count, {name: decoder.shape}, lambda i: {name: decoder.decode(paths[i])})]
 
 
-def _from_memory(where: str, given: Any, declared: Mapping[str, Value]) -> _Batch:
+def _from_memory(where: str, given: Any, inputs: _Inputs) -> _Batch:
     named = given if isinstance(given, Mapping) else {arrays.UNNAMED: given}
     try:
-        held = {name: np.asarray(array) for name, array in named.items()}
+        needed = {*inputs.declared, arrays.UNNAMED}
+        held = {name: np.asarray(each if name in needed else ()) for name, each in named.items()}
     except ValueError as error:
         raise OpfitError(f"{where} is not made of arrays: {error}", "Pass numpy arrays.") from None
-    return _batch(where, lambda: held, declared)
+    return _batch(where, lambda: held, inputs)
 
 
-def _batch(where: str, contents: Callable[[], _Arrays], declared: Mapping[str, Value]) -> _Batch:
+def _batch(where: str, contents: Callable[[], _Arrays], inputs: _Inputs) -> _Batch:
     """An array that is not stacked, beside others that are, goes with every sample."""
-    given = contents()
+    given, declared = contents(), inputs.declared
     keys = conform.match_names(where, given, declared)
     counts, shapes = {}, {}
     for name, key in keys.items():
+        if isinstance(stored := given[key], arrays.StoredArray):
+            stored.require_plain()
         conform.require_type(where, given[key].dtype, declared[name])
         count, shapes[name] = conform.split_shape(where, given[key].shape, declared[name])
         if count is not None:
@@ -166,7 +169,8 @@ def _batch(where: str, contents: Callable[[], _Arrays], declared: Mapping[str, V
         sample = {}
         for name, key in keys.items():
             array = np.asarray(contents()[key][index if name in counts else ()])
-            sample[name] = conform.converted(place, array.reshape(shapes[name]), declared[name])
+            array, is_guarded = array.reshape(shapes[name]), name in inputs.may_hold_nan
+            sample[name] = conform.converted(place, array, declared[name], is_guarded)
         return sample
 
     return _Batch(where, next(iter(counts.values()), None), shapes, read)

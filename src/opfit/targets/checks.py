@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+
+from msgspec.structs import replace
 
 from opfit.ir.graph import Node
 from opfit.results.placement import Verdict
@@ -20,6 +23,10 @@ NOT_PINNED = "a shape that is not pinned"
 class Violation:
     """A rule that a node breaks, or that it may break once its shapes are known."""
 
+    code: str
+    """The property that the rule limits, or one of the fixed codes in docs/commands.md."""
+    limit: Hashable
+    """Tells the rules with one code apart. Operators that share a rule share this too."""
     rule: str
     seen: str
     verdict: Verdict
@@ -64,8 +71,12 @@ class Check:
         self._read = readers[rule.property]
         self._when = Condition(rule.when, readers)
         self._readers = readers
-        self._sentence = sentence(rule)
         self._source = str(target.sources[rule.source])
+
+    @cached_property
+    def _identity(self) -> tuple[str, Hashable, str]:
+        rule = self._rule
+        return rule.property, repr(replace(rule, only=(), exempt=())), sentence(rule)
 
     def violation(self, node: Node) -> Violation | None:
         applies = self._when.holds(node)
@@ -78,9 +89,9 @@ class Check:
         if applies is None or seen == NOT_PINNED:
             if rule.verdict in ("slow", "risky"):  # The node runs, whatever its shapes are.
                 return None
-            return Violation(self._sentence, NOT_PINNED, "unknown", self._source, rule.basis)
+            return Violation(*self._identity, NOT_PINNED, "unknown", self._source, rule.basis)
         return Violation(
-            self._sentence, seen, rule.verdict, self._source, rule.basis, rule.engine, rule.leave
+            *self._identity, seen, rule.verdict, self._source, rule.basis, rule.engine, rule.leave
         )
 
     def _offending(self, node: Node) -> str | None:

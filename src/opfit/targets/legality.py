@@ -1,16 +1,20 @@
-"""A target's verdict on a node, with every rule that the node breaks."""
+"""The legality checker: a target's verdict on a node, with every rule that the node breaks."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import onnx
 
+from opfit.analysis.idioms import NO_ROLE, IdiomRole, idiom_roles
 from opfit.errors import OpfitError, suggest
-from opfit.ir.graph import Node
+from opfit.ir.graph import Graph, Node
 from opfit.ir.schemas import schema
 from opfit.ir.types import type_name
+from opfit.results.check import OBSTACLES
 from opfit.results.placement import Verdict
 from opfit.targets.checks import NOT_PINNED, Check, Condition, Violation
 from opfit.targets.properties import PROPERTIES
@@ -19,13 +23,11 @@ from opfit.targets.properties.quantization import stored_type
 from opfit.targets.properties.reading import Reader
 from opfit.targets.properties.tensors import INDEX_OUTPUTS, operator, typed_inputs, types
 from opfit.targets.schema import PAGE, Rule, Target, worst
+from opfit.targets.schemes import Scheme, resolve_scheme
 from opfit.targets.support import support
 from opfit.targets.vocabulary import PRECISION
 from opfit.targets.wording import conditions, either
 
-__all__ = ["Assessment", "LegalityChecker", "Violation"]
-
-_REFUSED = ("wrong", "unsupported")
 _QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")
 _DYNAMIC_QUANTIZATION = (
     "ConvInteger",
@@ -56,52 +58,84 @@ class Assessment:
     """The cost of its engine, relative to the fastest."""
 
     @property
+    def is_legal(self) -> bool:
+        """Whether the target surely takes the node, with right results."""
+        return self.verdict in ("ok", "slow", "risky")
+
+    @property
     def leave(self) -> bool:
-        """Whether its only breaches are ones to report and not to rewrite."""
+        """Whether its only violations are ones to report and not to rewrite."""
         return bool(self.violations) and all(violation.leave for violation in self.violations)
+
+
+class _Setting(NamedTuple):
+    """What rules may ask about a node that is not in the node itself."""
+
+    precision: str
+    is_boolean: bool
+    role: IdiomRole
 
 
 _FREE = Assessment()
 
 
 class LegalityChecker:
-    """Judges nodes for one target and precision. `deny` names operators to treat as unsupported."""
+    """Checks nodes for one target and precision. `deny` names operators to treat as unsupported."""
 
     def __init__(
         self, target: Target, precision: str | None = None, deny: Iterable[str] = ()
     ) -> None:
         self.target = target
         self.precision = _precision(target, precision)
-        self._denied = frozenset(name for given in deny for name in _denied(target, given))
+        self._deny = tuple(deny)
+        self._denied = frozenset(name for given in self._deny for name in _denied(target, given))
         self._page = str(target.sources[PAGE])
         self._precision_of = {
             element: name
             for name in sorted(target.precisions, key=lambda name: name == self.precision)
             for element in target.precisions[name].reads
         }
-        self._rows: dict[tuple[str, str, bool], _Row] = {}
+        self._rows: dict[tuple[str, _Setting], _Row] = {}
+        self._graphs = WeakKeyDictionary[Graph, dict[Node, Assessment]]()
         self._by_idiom = {name: key for key, op in target.ops.items() for name in op.idioms}
         self._by_op: dict[str, list[str]] = {}
         for key in sorted(target.ops, key=lambda key: not target.ops[key].when):
             for name in target.onnx_names(key):
                 self._by_op.setdefault(name, []).append(key)
 
-    def assess(self, node: Node) -> Assessment:
+    @property
+    def scheme(self) -> Scheme | None:
+        """How the precision rounds. None for float32."""
+        scheme = self.target.precisions[self.precision].scheme
+        return resolve_scheme(scheme) if scheme else None
+
+    def at(self, precision: str) -> LegalityChecker:
+        """The same target, with the same operators denied, in another precision."""
+        return LegalityChecker(self.target, precision, self._deny)
+
+    def assess_graph(self, graph: Graph) -> Mapping[Node, Assessment]:
+        """Every node, with those of subgraphs."""
+        if graph not in self._graphs:
+            roles = idiom_roles(graph)
+            self._graphs[graph] = {n: self.assess(n, roles.get(n, NO_ROLE)) for n in graph.walk()}
+        return self._graphs[graph]
+
+    def assess(self, node: Node, role: IdiomRole = NO_ROLE) -> Assessment:
         if node.op == "Identity" or (node.op == "Dropout" and not training(node)):
             return _FREE
         op = operator(node)
         if op in self._denied or node.op in self._denied:
             return _denial(op)
         element = _element_type(node)
-        setting = self._precision_of.get(element, self.precision), element == "bool"
+        setting = _Setting(self._precision_of.get(element, self.precision), element == "bool", role)
         alone = self._alone(node, op, setting)
-        key = self._by_idiom.get(node.idiom or "")
+        key = self._by_idiom.get(role.member_of or "")
         if key is None or key in self._denied:
             return alone
         joined = self._row(key, setting).assess(node)
-        return min(joined, alone, key=lambda found: found.verdict in _REFUSED)
+        return min(joined, alone, key=lambda found: found.verdict in OBSTACLES)
 
-    def _alone(self, node: Node, op: str, setting: tuple[str, bool]) -> Assessment:
+    def _alone(self, node: Node, op: str, setting: _Setting) -> Assessment:
         """The node as itself, whatever idiom it is part of."""
         keys = self._by_op.get(op, ())
         for key in keys:
@@ -111,42 +145,53 @@ class LegalityChecker:
             if key in self._denied:
                 return _denial(self.target.prefix + key)
             extra = [] if matches else [self._unmatched(op, [key], "unknown")]
-            return row.assess(node, [*extra, *self._in_subgraphs(node)])
+            return row.assess(node, [*extra, *self._in_subgraphs(node)] if node.bodies else extra)
         if keys:
             return Assessment("unsupported", (self._unmatched(op, keys, "unsupported"),))
-        kind = "A custom operator" if schema(node.op) is None else "The operator"
-        rule = f"{kind} must be in the vendor's table."
-        violation = Violation(rule, op, "unsupported", self._page, "documented")
+        is_custom = schema(node.op) is None
+        rule = f"{'A custom' if is_custom else 'The'} operator must be in the vendor's table."
+        code = "custom_operator" if is_custom else "unlisted_operator"
+        violation = Violation(code, None, rule, op, "unsupported", self._page, "documented")
         notes = (_QUANTIZE_STATICALLY,) if op in _DYNAMIC_QUANTIZATION else ()
         return Assessment("unsupported", (violation,), notes)
 
     def _unmatched(self, op: str, keys: Iterable[str], verdict: Verdict) -> Violation:
         cases = ", or when ".join(conditions(self.target.ops[key].when) for key in keys)
         seen = NOT_PINNED if verdict == "unknown" else "another case"
-        return Violation(f"{op} is taken when {cases}.", seen, verdict, self._page, "documented")
+        rule = f"{op} is taken when {cases}."
+        return Violation(
+            "unlisted_form", (op, *keys), rule, seen, verdict, self._page, "documented"
+        )
 
     def _in_subgraphs(self, node: Node) -> list[Violation]:
-        inner = (each for body in node.bodies for each in body.graph.nodes)
-        if refused := sorted({n.op for n in inner if self.assess(n).verdict in _REFUSED}):
-            rule = "Every node of its subgraphs must be supported."
-            return [Violation(rule, ", ".join(refused), "unsupported", self._page, "inferred")]
-        return []
+        refused = {
+            inner.op
+            for body in node.bodies
+            for inner in body.graph.nodes
+            if self.assess_graph(body.graph)[inner].verdict in OBSTACLES
+        }
+        rule, seen = "Every node of its subgraphs must be supported.", ", ".join(sorted(refused))
+        violation = Violation("subgraph", None, rule, seen, "unsupported", self._page, "inferred")
+        return [violation] if refused else []
 
-    def _row(self, key: str, setting: tuple[str, bool]) -> _Row:
-        row = self._rows.get((key, *setting))
+    def _row(self, key: str, setting: _Setting) -> _Row:
+        row = self._rows.get((key, setting))
         if row is None:
-            row = self._rows[key, *setting] = _Row(self.target, key, *setting)
+            row = self._rows[key, setting] = _Row(self.target, key, setting)
         return row
 
 
 class _Row:
-    """One of the vendor's operators in one precision, with its rules made ready."""
+    """One of the vendor's operators in one setting, with its rules made ready."""
 
-    def __init__(self, target: Target, key: str, precision: str, boolean: bool) -> None:
+    def __init__(self, target: Target, key: str, setting: _Setting) -> None:
         self._target, self._operator, self._name = target, target.ops[key], target.prefix + key
+        precision, boolean, role = setting
         float_type = target.precisions[precision].float_type
         readers: dict[str, Reader] = PROPERTIES | {
             PRECISION: lambda _: precision,
+            "follows_idiom": lambda _: role.follows or "none",
+            "idiom": lambda _: role.member_of or "none",
             "version": self._version,
             "types": lambda node: tuple(float_type if t == "float" else t for t in types(node)),
         }
@@ -158,7 +203,10 @@ class _Row:
         self._defects = [(Condition(d.when, readers), d.text) for d in self._operator.defects]
         self._engine, limits = support(target, key, precision, boolean)
         seen = "bool" if boolean else precision
-        self._standing = [Violation(x.rule, seen, x.verdict, x.source, x.basis) for x in limits]
+        self._standing = [
+            Violation(PRECISION, (key, seen, index), x.rule, seen, x.verdict, x.source, x.basis)
+            for index, x in enumerate(limits)
+        ]
 
     def assess(self, node: Node, extra: Iterable[Violation] = ()) -> Assessment:
         broken = (violation for check in self._checks if (violation := check.violation(node)))
@@ -206,9 +254,8 @@ def _element_type(node: Node) -> str:
 
 
 def _denial(name: str) -> Assessment:
-    violation = Violation(
-        "The operator must not be denied.", name, "unsupported", "--deny", "documented"
-    )
+    rule = "The operator must not be denied."
+    violation = Violation("denied", None, rule, name, "unsupported", "--deny", "documented")
     return Assessment("unsupported", (violation,))
 
 

@@ -139,6 +139,8 @@ class Target(_Table, frozen=True, kw_only=True):
     external_data: bool = True
     handoff: str | None = None
     default_precision: str = ""
+    unquantized: str | None = None
+    """The precision in which the device runs a stage that is handed over in float32."""
     precisions: dict[str, Precision] = {}
     sources: dict[str, Source] = {}
     reading: tuple[str, ...] = ()

@@ -91,6 +91,7 @@ class Validator:
         self._names("handoff", "hand-off", [target.handoff or None], self._handoffs)
         self._names("default_precision", "precision", [target.default_precision], target.precisions)
         self._names("types", "element type", own.types or (), ELEMENT_TYPES)
+        self._names("unquantized", "precision", [target.unquantized], target.precisions)
         for name in own.precisions:
             self._precision(f"precisions.{name}", name, target.precisions[name])
         for name, rows in own.type_rows.items():

@@ -19,11 +19,13 @@ def blaming_a_broken_model(model: Model) -> Iterator[None]:
     try:
         yield
     except (OpfitError, OSError):
+        model.require_unchanged()
         raise
     except MemoryError as error:
         cause = f"The model needs more memory than there is. {error}".rstrip(". ")
         raise OpfitError(f"{cause}.", "Pin smaller shapes, or give fewer samples.") from None
     except Exception as fault:
+        model.require_unchanged()
         from opfit.verify.verifier import Verifier  # Late: `check` has no other use for it.
 
         try:

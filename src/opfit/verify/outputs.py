@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from opfit.evaluate.metrics import difference, sqnr, worst_part
+from opfit.evaluate.metrics import decibels, difference, sqnr
+from opfit.evaluate.readout import Readout
 from opfit.ir.graph import Array
 from opfit.results.verification import EXACT_DB, Outcome, OutputCheck
 
@@ -16,6 +18,7 @@ FLOAT_FLOOR, COARSE_FLOOR = 70.0, 40.0
 # What rounding leaves of a saturated Sigmoid or Tanh. Quiet parts are not held to less than this.
 _ROUNDING_AT_ONE = {FLOAT_FLOOR: 3e-7, COARSE_FLOOR: 3e-4}
 _NOISE_MARGIN = 4
+_ULPS = 16  # What a long sum may lose of a large offset, in units of that rounding.
 
 
 def as_array(output: Any) -> Array:
@@ -106,11 +109,31 @@ def _rate(reference: Array, candidate: Array, floor: float) -> tuple[float, str 
     ratio = sqnr(reference, candidate)
     if ratio < floor:
         return ratio, f"it reaches {ratio:.1f} dB, under the {floor:g} dB required"
-    scale = min(1.0, float(max(reference.max(), -reference.min())))
-    part = worst_part(reference, candidate, scale * _ROUNDING_AT_ONE[floor] / _amplitude(floor))
-    if part and part[1] < floor:
-        return ratio, f"it reaches {part[1]:.1f} dB in {part[0]}, under the {floor:g} dB required"
+    label, worst = _worst_part(reference, candidate, floor)
+    if worst < floor:
+        return ratio, f"it reaches {worst:.1f} dB in {label}, under the {floor:g} dB required"
     return ratio, None
+
+
+def _worst_part(reference: Array, candidate: Array, floor: float) -> tuple[str, float]:
+    """No part is held to less than the rounding of its own numbers, or of those near 1."""
+    reference, candidate = (
+        x.astype(np.result_type(x, np.float32), copy=False) for x in (reference, candidate)
+    )
+    readout = Readout.of(reference[np.newaxis])
+    powers = readout.powers(reference, candidate, {})
+    plain = (
+        replace(readout, offset=0.0).powers(reference, reference, {})
+        if np.any(readout.offset)
+        else powers
+    )
+    scale = min(1.0, float(max(reference.max(), -reference.min())))
+    rounding = np.maximum(_ULPS**2 * plain.squares, powers.size * scale**2)
+    least = rounding * (_ROUNDING_AT_ONE[floor] / _amplitude(floor)) ** 2
+    signal = powers.signal(powers.total / np.maximum(powers.size, 1))
+    signal = np.maximum(signal, np.minimum(least, np.maximum(plain.squares, least / _ULPS**2)))
+    ratios = map(decibels, signal.tolist(), powers.noise.tolist())
+    return min(zip((part.label for part in readout.parts), ratios), key=lambda pair: pair[1])
 
 
 def _check_equal(name: str, reference: Array, candidate: Array, noise: Array | None) -> OutputCheck:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from opfit.analysis.finite import guarded_inputs
 from opfit.analysis.input_roles import Role, role_of
 from opfit.analysis.work import elements, sizes
 from opfit.ir.graph import FLOATS, Array, DType, Graph, Value
@@ -38,12 +39,28 @@ class Prober:
     def __init__(self, graph: Graph, fed: Mapping[str, Value]) -> None:
         self._fed = {name: (value, role_of(graph, value)) for name, value in fed.items()}
 
+        self._guarded = [name for name, value in fed.items() if value in guarded_inputs(graph)]
+
     def probe(self, index: int, style: Style = Style.SIGNED) -> dict[str, Any]:
         """The same index always gives the same values."""
         return {
             name: _fill(value, role, _Draw(index, position, style))
             for position, (name, (value, role)) in enumerate(self._fed.items())
         }
+
+    def guarded_probes(self) -> Iterator[dict[str, Any]]:
+        """With infinities, then with NaN, in the inputs that the model guards against those."""
+        for index, specials in enumerate(((np.inf, -np.inf), (np.nan,)) if self._guarded else ()):
+            probe = self.probe(index)
+            for name in self._guarded:
+                probe[name].flat[:: max(probe[name].size // 3, 2)] = specials
+            yield probe
+
+
+def plain_probes(graph: Graph, count: int = 4) -> list[dict[str, Any]]:
+    """Stand-ins for real samples: at a scale of 1, and positive where the model needs that."""
+    prober = Prober(graph, graph.inputs)
+    return [prober.probe(index * len(_SCALES), Style.GUARDED) for index in range(count)]
 
 
 class _Draw:
@@ -60,13 +77,14 @@ class _Draw:
         return is_wide and not role.is_count and self._index % 3 == 1
 
     def mask(self, shape: tuple[int, ...]) -> Array:
-        """No row is fully masked, and a mask of one element takes both values in turn."""
+        """No row is all padding. Probes pad on the left and on the right in turn, left first."""
         mask = np.array(self._random.random(shape) < 0.75)
         if mask.size == 1:
             mask[...] = self._index % 2 == 0
         elif mask.size:
             rows = mask.reshape(-1, next(size for size in reversed(shape) if size > 1))
-            rows[:, 0], rows[0, -1] = True, False
+            real, padded = (0, -1) if self._index % 2 else (-1, 0)
+            rows[:, real], rows[0, padded] = True, False
         return mask
 
     def floats(self, shape: tuple[int, ...], role: Role) -> Array:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from opfit import limits
 from opfit.analysis.work import elements, macs
 from opfit.errors import OpfitError
@@ -15,6 +17,7 @@ from opfit.verify.outputs import as_array, has_nan, why_uninformative
 from opfit.verify.probes import Prober, Style
 
 MAX_SAMPLES, MAX_PROBES = 16, 8
+_HUGE = np.float32(1e30)
 _MAX_KEPT_BYTES = 256 * 2**20
 # Signed probes run until they have cost about this many multiply-adds; there is always one.
 _PROBE_BUDGET = 4 * 10**9
@@ -31,6 +34,9 @@ class References:
     samples: int = 0
     refusals: list[str] = field(default_factory=list)
     """One for each probe that the original failed on."""
+
+    discarded: int = 0
+    """Probes that the original's guards turned out not to cover."""
 
     def add(self, feed: Tensors, outputs: Tensors) -> None:
         self.feeds.append(feed)
@@ -63,11 +69,16 @@ def gather(
     has_loop = any(node.op == "Loop" for node in graph.walk())  # A probe can make it endless.
     seconds = limits.MAX_LOOP_SECONDS + _LOOP_PASSES * cost / _MACS_A_SECOND if has_loop else None
 
-    def attempt(feed: Tensors) -> None:
+    def attempt(feed: Tensors, only_if_finite: bool = False) -> None:
         try:
-            found.add(feed, session.run(feed | dict(pinned), seconds))
+            outputs = session.run(feed | dict(pinned), seconds)
         except RunError as error:
             found.refusals.append(str(error))
+        else:
+            if not only_if_finite or all(map(_is_ordinary, outputs.values())):
+                found.add(feed, outputs)
+            else:
+                found.discarded += 1
 
     count = _probe_count(graph, cost)
     for index in range(count):
@@ -81,9 +92,16 @@ def gather(
         if _suffices(found):
             break
         attempt(prober.probe(index, style))
+    for feed in prober.guarded_probes() if found.feeds else ():
+        attempt(feed, only_if_finite=True)
     if not found.feeds:
         raise RunError(ValueError(found.refusals[0]))
     return found
+
+
+def _is_ordinary(output: object) -> bool:
+    array = as_array(output)
+    return array.dtype.kind != "f" or bool((abs(array) < _HUGE).all())
 
 
 def _run_sample(session: Session, feed: Tensors, index: int) -> Tensors:

@@ -48,11 +48,18 @@ class Verifier:
         """What the stages that were compared last made of the first feed."""
         samples = () if samples is None else samples
         runnable, self._found = self._run_original(model, samples)
-        if self._runner.is_random and self._found.refusals:  # Those runs drew numbers too.
+        if self._runner.is_random and (
+            self._found.refusals or self._found.discarded
+        ):  # Those runs drew numbers too.
             self._found.outputs = self._run([runnable])
         self._graph = graph
         self._original = self._standard(runnable, graph, self._found.outputs, self.floor)
         self._notes += self._limitations(len(samples))
+
+    @property
+    def samples(self) -> int:
+        """How many of `feeds` are the user's."""
+        return self._found.samples
 
     @property
     def feeds(self) -> list[Tensors]:

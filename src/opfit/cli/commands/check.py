@@ -12,11 +12,12 @@ from opfit.cli.batch import Outcome, check_each
 from opfit.cli.console import Console
 from opfit.cli.failures import problem
 from opfit.cli.gates import failed_gates, gate_blocks, has_gates
-from opfit.cli.inputs import pinning, repeated
+from opfit.cli.inputs import pinning, repeated, states
 from opfit.cli.status import Status
 from opfit.errors import OpfitError
 from opfit.report import check_summary
 from opfit.report.document import Block, Command, Paragraph, Span
+from opfit.report.explanation import explanation
 from opfit.report.figures import ranking
 from opfit.report.json import CheckReport, Unreadable
 from opfit.results.check import CheckResult
@@ -62,6 +63,8 @@ def _check(options: Namespace, model: str) -> list[CheckResult]:
         precision=options.precision,
         deny=options.deny,
         detailed=bool(targets or options.html),
+        state=states(options),
+        explain=options.explain,
         **pinning(options),
     )
 
@@ -81,7 +84,10 @@ def _blocks(
     for results in by_model:
         if len(results) > 1:
             yield from check_summary.comparison(results, options.verbose)
-        if options.target or len(results) == 1:
+        if options.explain:
+            for result in results:
+                yield from explanation(result.explanation, result.target, options.verbose)
+        elif options.target or len(results) == 1:
             for result in results:
                 yield from check_summary.detail(result, options.verbose)
         yield from check_summary.open_shapes(results[0])

@@ -56,8 +56,9 @@ def _candidates(words: list[str], typed: str) -> Iterable[str]:
             targets = map(load_target, builtin_names())
             return sorted(op for t in targets for key in t.ops for op in t.onnx_names(key))
         case "skip" | "rewrites":
-            from opfit.rewrites import catalogue  # Late: it imports onnx.
+            from opfit.pipeline.passes import PASSES  # Late: it imports onnx.
+            from opfit.rewrites import catalogue
 
-            return [rewrite.name for rewrite in catalogue()]
+            return [*(each.name for each in catalogue()), *(each.name for each in PASSES)]
     takers = [action] if action and action.nargs != 0 else command.positionals
     return [choice for taker in takers for choice in taker.choices or ()]

@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 from opfit.api.fit import fit
 from opfit.cli.console import Console
 from opfit.cli.gates import failed_gates, gate_blocks
-from opfit.cli.inputs import pinning
+from opfit.cli.inputs import pinning, states
 from opfit.cli.status import Status
 from opfit.errors import OpfitError
 from opfit.report.document import Block, Command
@@ -30,6 +30,9 @@ def execute(options: Namespace, console: Console) -> Status:
         calibration=options.calibration,
         min_sqnr=options.min_sqnr,
         ranges=options.ranges,
+        state=states(options),
+        explain=options.explain,
+        dump_passes=options.dump_passes,
         approximate=options.approximate,
         host=options.host,
         deny=options.deny,

@@ -11,8 +11,8 @@ from opfit.cli.console import Console
 from opfit.cli.status import Status
 from opfit.errors import OpfitError, suggest
 from opfit.ir.schemas import schema
-from opfit.quantize.conditioning import CONDITIONING
-from opfit.quantize.driver import CORRECTIONS
+from opfit.pipeline.passes import PASSES
+from opfit.quantize.config import ROUNDING_STEPS
 from opfit.report.document import Block, Command, Facts, Items, Paragraph, Span, Text, names
 from opfit.report.units import some
 from opfit.rewrites import catalogue
@@ -22,6 +22,7 @@ _EXACTNESS = {
     "rounding": "equal but for rounding",
     "conditional": "equal under a condition",
     "approximate": "changes values; only with --approximate",
+    "quantizing": "chooses how the quantized stage is rounded",
 }
 
 
@@ -39,7 +40,10 @@ def execute(options: Namespace, console: Console) -> Status:
         _Entry(r.name, r.summary, r.exactness, r.condition, tuple(sorted(r.ops)), r.examples)
         for r in catalogue()
     ]
-    entries += [_Entry(name, *about) for name, about in {**CONDITIONING, **CORRECTIONS}.items()]
+    entries += [_Entry(each.name, each.summary, each.exactness, each.condition) for each in PASSES]
+    entries += [
+        _Entry(name, summary, "quantizing", None) for name, summary in ROUNDING_STEPS.items()
+    ]
     if options.name:
         entries = _matching(entries, options.name)
     in_full = options.verbose or len(entries) == 1

@@ -14,12 +14,11 @@ from opfit.cli.console import Console
 from opfit.cli.inputs import images
 from opfit.cli.status import Status
 from opfit.errors import OpfitError
-from opfit.folder.plan import declared_inputs, read_plan
+from opfit.folder.plan import images_of, read_plan, samples_for_plan
 from opfit.report.accuracy import dump_comparison
 from opfit.report.document import Block, Heading, Paragraph, Span, Table
 from opfit.report.units import counted
 from opfit.results.run import RunResult
-from opfit.samples.reader import read_samples
 
 
 class _Output(Struct, frozen=True):
@@ -39,7 +38,7 @@ def execute(options: Namespace, console: Console) -> Status:
         options.directory,
         options.inputs,
         options.output,
-        images=images(options),
+        images=images(options, images_of(read_plan(options.directory))),
         quantized=not options.float,
         progress=console.progress,
     )
@@ -63,8 +62,8 @@ def _compare(options: Namespace, console: Console) -> Status:
 
     if options.output or options.float:
         raise OpfitError("--compare only compares.", "Leave out -o and --float.")
-    declared = declared_inputs(read_plan(options.directory))
-    samples = read_samples(options.inputs, declared, images(options))
+    plan = read_plan(options.directory)
+    samples = samples_for_plan(plan, options.inputs, images(options, images_of(plan)))
     if len(samples) != 1:
         raise OpfitError(
             f"A dump is of one run, but --inputs has {len(samples)} samples.",

@@ -8,6 +8,7 @@ import onnx
 
 from opfit.formats.onnx.upgrade import Draft
 from opfit.ir.graph import OPAQUE, Body, Dim, Value
+from opfit.ir.params import trip_count
 from opfit.ir.serialize import single_node_model
 from opfit.ir.shape_inference import ShapeError
 from opfit.ir.types import dtype_of, value_of_type
@@ -42,7 +43,7 @@ def _from_bodies(draft: Draft) -> list[Value] | None:
     else:
         first, made = 0, results[0]
         carried = len(body.graph.inputs) - draft.attrs["num_scan_inputs"]
-    steps: Dim = None
+    steps: Dim = trip_count(draft.inputs, body) if draft.op == "Loop" else None
     scanned = draft.inputs[carried] if draft.op == "Scan" else None
     if scanned and scanned.dims:
         steps = scanned.dims[draft.attrs.get("scan_input_axes", (0,))[0]]

@@ -12,7 +12,8 @@ from opfit import limits
 from opfit.errors import OpfitError
 from opfit.formats.onnx.pins import Pins, pin
 from opfit.formats.onnx.reader import Reader, Scope, require_node_count, standard_opset
-from opfit.formats.onnx.source import ModelLike, Source, open_model
+from opfit.formats.onnx.shape_arithmetic import mark_shape_arithmetic
+from opfit.formats.onnx.source import FileVersion, ModelLike, Source, open_model
 from opfit.formats.onnx.tensors import EXPORT_AGAIN, TensorReader
 from opfit.ir.builder import Builder
 from opfit.ir.graph import OPAQUE, Array, Graph, Value
@@ -31,8 +32,13 @@ class Model:
     """The nodes in the file, with those of inlined functions and of subgraphs."""
     pinned_values: dict[str, Array]
     """The inputs that became constants."""
-    notes: tuple[str, ...] = ()
+    notes: tuple[str, ...]
     """What the user should know about how the model was read."""
+    versions: tuple[FileVersion, ...]
+
+    def require_unchanged(self) -> None:
+        for version in self.versions:
+            version.require_unchanged()
 
 
 def declared_inputs(source: Source) -> dict[str, Value]:
@@ -89,7 +95,7 @@ def load(model: ModelLike | Source, pins: Pins | None = None) -> Model:
         raise OpfitError("The model has no outputs.", EXPORT_AGAIN)
     _require_few_nodes(proto)
     inputs = pin(declared_inputs(source), pins or Pins())
-    reader = Reader(Builder(), TensorReader(source.path), proto.functions)
+    reader = Reader(Builder(), tensors := TensorReader(source.path), proto.functions)
     outputs = reader.graph(proto.graph, Scope(dict(inputs), opset))
     imports = [*(e for f in proto.functions for e in f.opset_import), *proto.opset_import]
     graph = Graph(
@@ -97,5 +103,7 @@ def load(model: ModelLike | Source, pins: Pins | None = None) -> Model:
         {entry.name: value for entry, value in zip(proto.graph.output, outputs)},
         {entry.domain: entry.version for entry in imports if entry.domain not in ("", "ai.onnx")},
     )
+    mark_shape_arithmetic(graph)
     pinned = {name: value.data for name, value in inputs.items() if value.constant}
-    return Model(source, graph, opset, reader.nodes_read, pinned, tuple(reader.notes))
+    versions = tuple(filter(None, (source.version, *tensors.versions)))
+    return Model(source, graph, opset, reader.nodes_read, pinned, tuple(reader.notes), versions)

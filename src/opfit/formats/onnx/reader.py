@@ -15,9 +15,9 @@ import onnx
 
 from opfit import limits
 from opfit.errors import OpfitError
-from opfit.formats.onnx import symbolic_shapes
 from opfit.formats.onnx.custom_types import foreign_outputs
 from opfit.formats.onnx.subgraphs import BadNode, Subgraphs, read_subgraphs
+from opfit.formats.onnx.symbolic_shapes import SymbolicShapes
 from opfit.formats.onnx.tensors import TensorReader
 from opfit.formats.onnx.toposort import BROKEN_GRAPH, in_order
 from opfit.formats.onnx.upgrade import Draft, upgrade
@@ -95,6 +95,7 @@ class Reader:
         self._origin = origin
         self._unique = Namer()
         self._folded_bytes = 0
+        self._shapes = SymbolicShapes()
 
     def graph(self, proto: onnx.GraphProto, scope: Scope) -> list[Value]:
         """A graph's outputs. Its inputs must be in the scope already."""
@@ -157,9 +158,11 @@ class Reader:
             if subgraphs and subgraphs.failures:
                 return self._only_branch(op, name, subgraphs)
             draft = _drafted(op, inputs, attributes, proto.output, scope.opset, subgraphs)
-            node = self._make(draft, name, proto.output, scope)
-            if not self._origin and (defined := schema(op, scope.opset)):
-                node.written_as = op, defined.since_version
+            outputs = self._outputs(draft, proto.output, scope)
+            defined = None if self._origin else schema(op, scope.opset)
+            written_as = (op, defined.since_version) if defined else None
+            origin = self._origin or Origin((name,))
+            node = Node(draft.op, draft.inputs, draft.attrs, outputs, origin, written_as)
             require_sense(node)
             return self._settle(node)
         except _MEANINGLESS as error:
@@ -209,7 +212,7 @@ class Reader:
             return self.graph(branch, scope.nested(values=ChainMap({}, scope.values)))
         return None
 
-    def _make(self, draft: Draft, name: str, output_names: Sequence[str], scope: Scope) -> Node:
+    def _outputs(self, draft: Draft, output_names: Sequence[str], scope: Scope) -> list[Value]:
         outputs = infer(draft.op, draft.inputs, draft.attrs, draft.outputs)
         if outputs[0].dtype == OPAQUE and not outputs[0].opaque_type:
             annotations = [scope.annotations.get(given) for given in output_names[: draft.outputs]]
@@ -217,12 +220,12 @@ class Reader:
         elif draft.op == "Reshape" and len(draft.inputs) > 1:
             x, shape = draft.inputs
             assert x and shape
-            outputs = [Value(outputs[0].dtype, symbolic_shapes.reshaped_dims(x, shape))]
-        return Node(draft.op, draft.inputs, draft.attrs, outputs, self._origin or Origin((name,)))
+            outputs = [Value(outputs[0].dtype, self._shapes.reshaped_dims(x, shape))]
+        return outputs
 
     def _settle(self, node: Node) -> Sequence[Value]:
         """The node's outputs, as constants where they are."""
-        if constant := symbolic_shapes.shape_constant(node):
+        if constant := self._shapes.constant_for(node):
             return [constant]
         if not node.activations:
             if node.op == "DequantizeLinear" and node.static:

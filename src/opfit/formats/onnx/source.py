@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import mmap
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -33,6 +34,26 @@ _OTHER_FORMATS = (
 )
 
 
+class FileVersion(NamedTuple):
+    """Weights are read long after the graph, so a file must be known to be the same one still."""
+
+    path: Path
+    identity: tuple[int, int, int]
+
+    @classmethod
+    def of(cls, path: Path, status: os.stat_result) -> FileVersion:
+        return cls(path, (status.st_ino, status.st_size, status.st_mtime_ns))
+
+    def require_unchanged(self) -> None:
+        with suppress(FileNotFoundError):
+            if self.of(self.path, self.path.stat()) == self:
+                return
+        raise OpfitError(
+            f"{str(self.path)!r} was changed while opfit was reading it.",
+            "Run again once it is complete, or on a copy.",
+        )
+
+
 @dataclass(frozen=True, slots=True)
 class Source:
     """A model as the user gave it."""
@@ -42,6 +63,7 @@ class Source:
     path: Path | None
     """What external data is relative to: the file, where there is one."""
     in_file: bool = False
+    version: FileVersion | None = None
 
     @property
     def name(self) -> str:
@@ -54,7 +76,7 @@ class Source:
 
 def open_model(model: ModelLike) -> Source:
     if isinstance(model, str | os.PathLike):
-        return Source(_read_file(Path(model)), Path(model), in_file=True)
+        return _read_file(Path(model))
     if isinstance(model, onnx.ModelProto):
         return Source(model, None)
     if type(model).__module__.partition(".")[0] != "onnx_ir":
@@ -70,17 +92,17 @@ def open_model(model: ModelLike) -> Source:
     return Source(onnx_ir.to_proto(model), path)
 
 
-def _read_file(path: Path) -> onnx.ModelProto:
+def _read_file(path: Path) -> Source:
     shown, head = repr(str(path)), b""
     try:
         with path.open("rb") as file:
-            head = file.read(64)
+            version, head = FileVersion.of(path, os.fstat(file.fileno())), file.read(64)
             if not head:
                 raise OpfitError(f"{shown} is empty.", "Export or download the model again.")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
                 proto = parse_model(wire.without_weights(mapped, path.name))
         if proto.HasField("graph") and proto.opset_import:  # These come last in a file.
-            return proto
+            return Source(proto, path, True, version)
     except OSError as error:
         next_step = "Give the path of an .onnx file."
         raise OpfitError(f"Cannot read {shown}: {error.strerror}.", next_step) from None

@@ -30,8 +30,9 @@ class Subgraphs:
     def inlined(self, name: str) -> list[Value]:
         """The outputs of a branch, computed straight from the values outside it."""
 
-        def keep_version(old: Node, new: Node) -> None:
-            new.written_as = old.written_as
+        def keep_version(old: Node, new: Node) -> Sequence[Value]:
+            outputs = [y.twin() for y in new.outputs]
+            return Node(new.op, new.inputs, new.attrs, outputs, new.origin, old.written_as).outputs
 
         body = self.bodies[name]
         graph = rebuild(body.graph, keep_version, dict(zip(body.captures, self.captured)))

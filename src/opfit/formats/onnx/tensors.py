@@ -13,11 +13,13 @@ import onnx
 
 from opfit import limits
 from opfit.errors import OpfitError
+from opfit.formats.onnx.source import FileVersion
 from opfit.ir.graph import SMALL_BYTES, Array, Constant, DType, Value
 from opfit.ir.types import dtype_of
 
 _ELEMENT_TYPES = frozenset(onnx.helper.get_all_tensor_dtypes())
 _MOST_IN_A_BYTE = 4
+_HUB_STORE = ".huggingface-shared-blobs"
 EXPORT_AGAIN = "Export or download the model again."
 
 
@@ -41,6 +43,8 @@ class TensorReader:
 
     def __init__(self, model_path: Path | None) -> None:
         self.stored_bytes = 0
+        self.versions: list[FileVersion] = []
+        """Of the files that hold weights."""
         self._model_path = model_path
         self._files: dict[str, tuple[Path, int]] = {}
 
@@ -113,7 +117,9 @@ class TensorReader:
         folder = self._model_path.absolute().parent
         path = Path(os.path.realpath(folder / location.replace("\0", "")))
         # A model that is itself a link, as in a download cache, has its data beside the target.
-        homes = folder.resolve(), self._model_path.resolve().parent
+        stored = self._model_path.resolve().parent
+        # The Hub's cache spreads its files over the subfolders of one marked store.
+        homes = folder.resolve(), stored.parent if (stored.parent / _HUB_STORE).exists() else stored
         if not any(path.is_relative_to(home) for home in homes):
             raise OpfitError(
                 f"The model's external data {location!r} lies outside the model's folder.",
@@ -124,7 +130,8 @@ class TensorReader:
                 f"The model's external data file {location!r} is missing.",
                 f"Put it in {str(folder)!r}, beside the model.",
             )
-        return path, path.stat().st_size
+        self.versions.append(FileVersion.of(path, status := path.stat()))
+        return path, status.st_size
 
 
 def _decode(tensor: onnx.TensorProto, name: str) -> Array:

@@ -10,16 +10,16 @@ import numpy as np
 
 from opfit.ir.graph import FLOAT32, Array, Value
 from opfit.quantize.calibrate.observers import Hessian
-from opfit.quantize.calibrate.ranges import RangeMargin, RangeMethod, Ranges
+from opfit.quantize.calibrate.ranges import RangeMargin, Ranges
+from opfit.quantize.config import CORRECT_BIAS, GPTQ, QuantizationConfig, Tensors
 from opfit.quantize.qdq.encoding import Encoding, dtype_for, encode_constant, encode_range
 from opfit.quantize.qdq.imported import encoding_of, imported_encoding
 from opfit.quantize.simulate.layers import Layer
-from opfit.quantize.simulate.network import Feeds, Network
+from opfit.quantize.simulate.network import Network
 from opfit.quantize.simulate.precision_levels import PrecisionLevel
 from opfit.quantize.weights.gptq import gptq, mean_shift
 from opfit.targets.schemes import Format, Scheme
 
-COMPENSATE, CORRECT_BIAS = "compensate-rounding", "correct-bias"
 _WORTH_TELLING = 0.1  # Of the weights' norm: filters that carry nothing lose nothing.
 _COARSE = ("uint8", "int8", "bfloat16")
 
@@ -39,21 +39,22 @@ class Calibration:
     def __init__(
         self,
         network: Network,
-        method: RangeMethod,
-        skip: Collection[str],
+        config: QuantizationConfig,
         margins: Mapping[str, RangeMargin],
+        masks: Collection[str],
     ) -> None:
+        """`masks` names the tensors that bring a fill to a Softmax."""
         self.network = network
         self.widened: set[tuple[Layer, str]] = set()
         """The layers, with their precisions, whose weight scale had to grow for the bias to fit."""
-        self._skip = skip
-        self.ranges = Ranges(network, method, margins)
+        self._skip = config.skip
+        self.ranges = Ranges(network, config.ranges, margins, masks)
         self._narrowings: dict[Value, float] = {}
         self._hessians: dict[Layer, Hessian] = {}
         self._encodings: dict[Value, dict[Format, Encoding]] = defaultdict(dict)
         self._stored: dict[Layer, dict[str, dict[Value, Stored]]] = defaultdict(dict)
 
-    def observe(self, feeds: Feeds) -> None:
+    def observe(self, feeds: Tensors) -> None:
         self.network.run(feeds, self._observe)
 
     def _observe(self, layer: Layer, inputs: list[Array]) -> list[Array]:
@@ -106,6 +107,8 @@ class Calibration:
             for value in layer.constants:
                 if value not in found:
                     data = self.network.interpreter.data(value)
+                    if scheme.needs_calibration:
+                        data = self.ranges.with_least_fill(layer, data)
                     encoding = imported_encoding(value, scheme.activations) or encode_constant(
                         scheme.activations, data
                     )
@@ -147,7 +150,7 @@ class Calibration:
         if hessian and not hessian.finish():
             hessian = None
         corrects = bool(form.bias) and CORRECT_BIAS not in self._skip
-        if hessian and format_.type in _COARSE and COMPENSATE not in self._skip:
+        if hessian and format_.type in _COARSE and GPTQ not in self._skip:
             rounded = gptq(
                 form, weights, encoding, hessian, centred=corrects and not encoding.is_float
             )

@@ -4,29 +4,33 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from typing import Literal, NamedTuple, TypeAlias
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from opfit.analysis.bounds import bounds
+from opfit.analysis.masks import LEAST_FILL
 from opfit.ir import params
 from opfit.ir.graph import FLOAT32, Array, Graph, Node, Value
 from opfit.ir.schemas import ELEMENTWISE, RESHAPES
 from opfit.quantize.calibrate.observers import Histogram
+from opfit.quantize.config import RangeMethod
 from opfit.quantize.equalize.channel_scales import gate_floors
 from opfit.quantize.simulate.layers import Layer
 from opfit.quantize.simulate.network import Network
 
-RangeMethod: TypeAlias = Literal["mse", "minmax", "percentile"]
 Curve: TypeAlias = Callable[[Array], Array]
 
 _PERCENTILE_TAIL = 1e-5
 _FRACTIONS = 2 ** -np.linspace(0, 8, 129)
 _STEPS = 255
 _HEADROOM = 2.0
+_TAIL_VALUES = 32
 _MAX_CURVE_NODES = 24
 _SURE_LOGIT = 5.0
+_FILL_GAP = 30  # A logit this far below the largest counts for nothing, even in 16 bits.
 
 
 class RangeMargin(NamedTuple):
@@ -43,9 +47,14 @@ class Ranges:
     """Watches the layers' outputs, then gives each a range."""
 
     def __init__(
-        self, network: Network, method: RangeMethod, margins: Mapping[str, RangeMargin]
+        self,
+        network: Network,
+        method: RangeMethod,
+        margins: Mapping[str, RangeMargin],
+        masks: Collection[str],
     ) -> None:
         self._network, self._method, self._margins = network, method, margins
+        self.masks = {value for value in network.sources if value.name in masks}
         self._floors = {v: f for g in network.graphs.values() for v, f in gate_floors(g).items()}
         self._score_logits = _score_logits(network)
         self._histograms: dict[Value, Histogram] = defaultdict(Histogram)
@@ -55,16 +64,32 @@ class Ranges:
     def add(self, layer: Layer, inputs: list[Array], outputs: list[Array]) -> None:
         for value, y in zip(layer.outputs, outputs):
             if value.dtype == FLOAT32 and not layer.keeps_scale:
-                floor = self._floors.get(value)
-                self._histograms[value].add(y if floor is None else np.maximum(y, floor))
+                if (floor := self._floors.get(value)) is not None:
+                    y = np.maximum(y, floor)
+                self._histograms[value].add(y[abs(y) < LEAST_FILL] if value in self.masks else y)
         if layer.op == "Softmax" and inputs[0].size:
             node = layer.nodes[0]
-            least = float(inputs[0].max(axis=params.axis(node)).min())
+            peaks = inputs[0].max(axis=params.axis(node))
+            least = float(peaks.min(initial=math.inf, where=peaks > -LEAST_FILL))
             self._least_row_peaks[node] = min(self._least_row_peaks.get(node, least), least)
+
+    def with_least_fill(self, layer: Layer, constant: Array) -> Array:
+        """A mask's fill would take the whole range. It only has to outweigh logits in theirs."""
+        if self.masks.isdisjoint(layer.outputs):
+            return constant
+        limited: Array = np.sign(constant) * np.float32(self._fill)
+        return np.where(abs(constant) >= LEAST_FILL, limited, constant)
+
+    @cached_property
+    def _fill(self) -> float:
+        seen = [self._histograms[value] for value in self.masks if value in self._histograms]
+        low, high = min([0, *(x.low for x in seen)]), max([0, *(x.high for x in seen)])
+        return 1.5 * (high - low) + _FILL_GAP
 
     def never_varied(self, value: Value) -> bool:
         return (
             value in self._histograms
+            and value not in self.masks
             and self._histograms[value].low == self._histograms[value].high
         )
 
@@ -76,7 +101,11 @@ class Ranges:
             low, high = self._measured(value, bits)
             # With 16 bits, rounding costs far less than one unforeseen value that is clipped.
             below, above = (s if bits == 8 else s**3 for s in self.margin(value)[:2])
-            low, high = low * below, high * above
+            unseen = self._with_unseen_tails(value, low, high) if bits == 8 else (low, high)
+            low, high = min(low * below, unseen[0]), max(high * above, unseen[1])
+            if value in self.masks:
+                floor = self._softmax_floor(value, bits) if self._method == "mse" else None
+                low = min(low, 0) - self._fill if floor is None else floor
             if value in self._score_logits and self._method == "mse":
                 high = max(high, _SURE_LOGIT)
             nodes = self._network.sources[value][0].nodes
@@ -106,11 +135,24 @@ class Ranges:
             return low, high
         return _least_error(centres, counts, min(low, 0), max(high, 0), self._curve(value))
 
+    def _with_unseen_tails(self, value: Value, low: float, high: float) -> tuple[float, float]:
+        """Few values understate a range. An end that reaches the last of them is moved out."""
+        histogram = self._histograms[value]
+        if self._method != "mse" or low >= high:
+            return low, high
+        centres, counts = histogram.bins()
+        limits, span = bounds(value), high - low
+        if low < 0 and low <= centres[0]:
+            low = max(low - _tail_allowance(-centres, counts, span), limits.low)
+        if high > 0 and high >= centres[-1]:
+            high = min(high + _tail_allowance(centres[::-1], counts[::-1], span), limits.high)
+        return low, high
+
     def as_read(self, value: Value, x: Array) -> Array:
         """A tensor without what its readers ignore, and what its range may therefore leave out."""
         if (floor := self._floors.get(value, self._softmax_floor(value, 8))) is not None:
             return x.clip(min=floor)
-        return self._curve(value)(x)
+        return x.clip(min=-self._fill) if value in self.masks else self._curve(value)(x)
 
     def _past_views(self, value: Value) -> tuple[Graph, Value]:
         graph = self._network.graphs[self._network.sources[value][0].stage]
@@ -122,7 +164,7 @@ class Ranges:
         """Far enough below a row's largest logit, all count for nothing: masked ones too."""
         graph, logits = self._past_views(value)
         reader = graph.sole_consumer(logits)
-        if reader is None or reader not in self._least_row_peaks:
+        if reader is None or self._least_row_peaks.get(reader, math.inf) == math.inf:
             return None
         margin = math.log(2**bits * logits.shape[params.axis(reader)]) * bits / 8
         return self._least_row_peaks[reader] - margin
@@ -158,6 +200,15 @@ def _score_logits(network: Network) -> set[Value]:
         if passes_on or (layer.op == "Sigmoid" and not is_gate):
             found.update(layer.inputs)
     return found
+
+
+def _tail_allowance(descending: Array, counts: Array, span: float) -> float:
+    """How far past the largest value clipping costs as much as rounding, in an exponential tail."""
+    total = counts.sum()
+    ranks = np.arange(min(_TAIL_VALUES, max(total // 4, 2)))
+    largest = descending.take(np.searchsorted(np.cumsum(counts), ranks, "right"), mode="clip")
+    decay = float(largest[:-1].mean() - largest[-1])
+    return decay * math.log(max(12 * _STEPS**2 * decay / (total * span), 1))
 
 
 def _least_error(

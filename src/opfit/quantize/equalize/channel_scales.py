@@ -12,11 +12,11 @@ from typing import Literal
 
 import numpy as np
 
-from opfit.analysis.idioms import find_idioms, mark_idioms
+from opfit.analysis.idioms import find_idioms
 from opfit.ir.builder import Builder, rebuild
 from opfit.ir.graph import FLOAT32, Array, Graph, Node, Value
 
-ADD_SCALES = "add-channel-gains"
+ADD_SCALES, FOLD_GATES = "add-channel-gains", "fold-hard-sigmoid"
 _CLOSED_SIGMOID = -9.0
 
 
@@ -76,9 +76,13 @@ def insert_scales(
             return [y]
         return node.outputs
 
-    gained_graph = rebuild(graph, replace)
-    mark_idioms(gained_graph)
-    return gained_graph
+    return rebuild(graph, replace) if scales else graph
+
+
+def scale_names(graph: Graph) -> set[str]:
+    """Of the constants that `insert_scales` put into a graph."""
+    added = (n for n in graph.nodes if n.op == "Mul" and ADD_SCALES in n.origin.rewrites)
+    return {value.name for node in added for value in node.operands if value.constant}
 
 
 def _is_gated(node: Node) -> bool:
@@ -105,12 +109,12 @@ def fold_gates(graph: Graph, is_legal: Callable[[Node], bool]) -> Graph:
         conv = node.op == "HardSigmoid" and graph.sole_consumer(old.x) and node.x.made_by("Conv")
         if not conv or conv.activations != [conv.x] or len(conv.operands) < 3:
             return None
-        builder.origin = conv.origin
+        builder.origin = conv.origin.through(FOLD_GATES)
         weight, bias = conv.operands[1:]
         weight = Value.of(weight.data * node["alpha"], weight.name)
         bias = Value.of(bias.data * node["alpha"] + node["beta"], bias.name)
         (ramp,) = builder.like(conv, conv.x, weight, bias)
-        builder.origin, ramp.name = node.origin, conv.y.name
+        builder.origin, ramp.name = node.origin.through(FOLD_GATES), conv.y.name
         gate = builder.clip(ramp, 0.0, 1.0)
         return [gate] if gate.producer and is_legal(gate.producer) else None
 

@@ -96,9 +96,8 @@ def with_constants(graph: Graph, constants: Mapping[Node, Mapping[Value, Array]]
             value: Value.of(np.asarray(data, FLOAT32).reshape(value.shape), value.name)
             for value, data in constants[old].items()
         }
-        changed = node.with_inputs([value and new.get(value, value) for value in node.inputs])
-        changed.origin = node.origin.through(EQUALIZE)
-        return changed.outputs
+        inputs = [value and new.get(value, value) for value in node.inputs]
+        return node.with_inputs(inputs, node.origin.through(EQUALIZE)).outputs
 
     return rebuild(graph, replace)
 

@@ -1,170 +1,181 @@
-"""From the stages to a calibrated network, with the channels equalized on the way."""
+"""The passes that ready accelerator stages for per-tensor scales. Float values do not change."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from opfit.ir.graph import Array, Graph, Value
-from opfit.progress import Progress
-from opfit.quantize.calibrate.calibration import Calibration
+from opfit.partition.stages import Stage
 from opfit.quantize.calibrate.observers import Channels, Hessian
-from opfit.quantize.calibrate.ranges import RangeMargin, RangeMethod
+from opfit.quantize.config import QuantizationConfig
 from opfit.quantize.equalize.channel_scales import (
     ChannelScale,
     fold_gates,
     gate_floors,
+    gate_scales,
     insert_scales,
+    scale_names,
 )
-from opfit.quantize.equalize.equalization import EQUALIZE, Equalization, Observed
+from opfit.quantize.equalize.equalization import Equalization, Observed
+from opfit.quantize.equalize.margins import range_margins
 from opfit.quantize.equalize.regions import Region, find_regions, is_excited
 from opfit.quantize.equalize.rotation import find_bottlenecks, mix_channels
-from opfit.quantize.qdq.encoding import Encoding
-from opfit.quantize.simulate.layers import Layer, find_layers
-from opfit.quantize.simulate.network import Feeds, Network
+from opfit.quantize.mixed_precision.tuning import GOOD_DB, Tuner
+from opfit.quantize.simulate.layers import Layer
+from opfit.quantize.simulate.network import Network
 from opfit.quantize.simulate.precision_levels import PrecisionLevel
-from opfit.runtime.interpreter import Interpreter
-from opfit.session import Session
-from opfit.targets.schemes import Scheme
+from opfit.quantize.simulate.simulation import Simulation
+from opfit.quantize.simulate.simulator import Simulator
+
+Graphs = Mapping[int, Graph]
 
 # Equalizing takes away the room that small channels had for the unforeseen, so it has to pay.
 _LEAST_BENEFIT, _LEAST_BENEFIT_IN_NEED = 4.0, 1.5
-# A channel's extremes are trusted after this many values. Short of that its range is stretched.
-_TRUSTED_COUNT = 2e5
-# By what power of the shortfall. A sum over many channels has light tails, a gate makes them
-# heavier, and a depthwise filter passes on those of its one channel.
-_DENSE_TAILS, _GATED_TAILS, _DEPTHWISE_TAILS = 0.05, 0.09, 0.13
+_TRIAL_SAMPLES, _ROUGH_SAMPLES = 16, 2
+_WIDE_WEIGHTS_SHARE = 0.1
+"""If more of the work than this would lose its narrow weights, channel scales are tried first."""
+_SCALE_WORTHY = 0.005
+"""The share of the permitted noise from which a rounding is worth a channel scale."""
 
 
-@dataclass(frozen=True)
-class Preparation:
-    stages: Mapping[int, Graph | Session]
-    """Every value of the graphs has a name of its own."""
-    base: PrecisionLevel
-    imported: dict[Value, Encoding]
-    samples: Sequence[Feeds]
-    method: RangeMethod
-    skip: Collection[str]
-    progress: Progress
-    interpreter: Interpreter = field(default_factory=Interpreter)
+def fold_hard_sigmoids(stages: Sequence[Stage], config: QuantizationConfig) -> Graphs:
+    level = PrecisionLevel(config.checker, config.scheme)
+    gated = (
+        (index, stage.graph)
+        for index, stage in enumerate(stages)
+        if stage.device == "accelerator" and any(n.op == "HardSigmoid" for n in stage.nodes)
+    )
+    folded = {index: (graph, fold_gates(graph, level.takes)) for index, graph in gated}
+    return {index: new for index, (old, new) in folded.items() if new.nodes != old.nodes}
 
-    @property
-    def scheme(self) -> Scheme:
-        assert self.base.scheme
-        return self.base.scheme
 
-    def network(self, stages: Mapping[int, Graph | Session]) -> Network:
-        return Network(stages, self.scheme, self.imported, self.interpreter)
+def add_channel_scales(stages: Sequence[Stage], config: QuantizationConfig) -> Graphs:
+    """Multiplications by one, where a rough trial shows that equalization gains by them."""
+    simulator = Simulator(stages, config, _TRIAL_SAMPLES)
+    tuner, scales = Tuner(simulator), list[ChannelScale]()
+    simulation, _ = _trial(simulator, scales)
+    reached = tuner.reached(simulation)
+    gates = [scale for graph in simulator.graphs.values() for scale in gate_scales(graph)]
+    if gates and reached < max(config.min_sqnr, GOOD_DB):
+        gated, useful = _trial(simulator, gates)
+        if (gated_reach := tuner.reached(gated)) > reached + 1:
+            simulation, reached, scales = gated, gated_reach, useful
+        del gated
+    if reached < config.min_sqnr and (more := [*_border_scales(tuner, simulation)]):
+        del simulation  # Before the next step takes as much memory.
+        scales = _useful(simulator, scales + more)[1]
+    return _with_scales(simulator, scales) if scales else {}
 
-    @property
-    def _graphs(self) -> dict[int, Graph]:
-        return {index: part for index, part in self.stages.items() if isinstance(part, Graph)}
 
-    @property
-    def equalizes(self) -> bool:
-        """Scales that the model carries would no longer fit, and floats have no need."""
-        nodes = (node for graph in self._graphs.values() for node in graph.nodes)
-        is_quantized = self.imported or any(node.op == "DequantizeLinear" for node in nodes)
-        return self.scheme.needs_calibration and not is_quantized and EQUALIZE not in self.skip
+def equalize_channels(stages: Sequence[Stage], config: QuantizationConfig) -> Graphs:
+    simulator = Simulator(stages, config)
+    equalized = _rotated(simulator, _equalized(simulator, simulator.graphs)[0])
+    return {i: graph for i, graph in equalized.items() if graph.nodes != simulator.graphs[i].nodes}
 
-    def calibrate(self, scales: Collection[ChannelScale] = ()) -> Calibration:
-        """With those of the gains that turn out to be of use."""
-        stages, margins = dict(self.stages), dict[str, RangeMargin]()
-        if self.equalizes:
-            trials = {i: self._with(scales, g) for i, g in self._graphs.items()}
-            observed = self._observe(self.network(stages | trials))
-            for index, graph in trials.items():
-                equalization = self._equalize(graph, observed, scales)
-                used = {form.weight.name for form in equalization.scaled}
-                if len(useful := [scale for scale in scales if scale.name in used]) < len(scales):
-                    graph = self._with(useful, self._graphs[index])
-                    equalization = self._equalize(graph, observed, scales)
-                stages[index] = equalization.apply(graph)
-                margins |= self._margins(graph, equalization.factors)
-            stages |= self._mixed(self.network(stages))
-        self.interpreter.forget_constants()
-        calibration = Calibration(self.network(stages), self.method, self.skip, margins)
-        self._each_sample("Calibrating", calibration.observe)
-        return calibration
 
-    def _with(self, scales: Collection[ChannelScale], graph: Graph) -> Graph:
-        return insert_scales(fold_gates(graph, self.base.takes), scales, self.base.takes)
+def _trial(
+    simulator: Simulator, scales: Collection[ChannelScale]
+) -> tuple[Simulation, list[ChannelScale]]:
+    graphs, useful = _useful(simulator, scales)
+    graphs = _rotated(simulator, graphs)
+    margins = range_margins(graphs.values(), simulator.config.scheme, len(simulator.samples))
+    return simulator.calibrate(graphs, margins), useful
 
-    def regions(self, graph: Graph) -> list[Region]:
-        return find_regions(graph, find_layers(graph, 0, self.scheme, ()))
 
-    def _equalize(
-        self, graph: Graph, observed: Observed, scales: Collection[ChannelScale]
-    ) -> Equalization:
-        names = {scale.name for scale in scales}
-        least = _LEAST_BENEFIT_IN_NEED if scales else _LEAST_BENEFIT
-        return Equalization(self.regions(graph), observed, self.scheme, names, least)
+def _useful(
+    simulator: Simulator, scales: Collection[ChannelScale]
+) -> tuple[Graphs, list[ChannelScale]]:
+    """The stages equalized with some channel scales, and those of the scales that it moved."""
+    graphs, scaled = _equalized(simulator, _with_scales(simulator, scales))
+    return graphs, [scale for scale in scales if scale.name in scaled]
 
-    def _observe(self, network: Network) -> Observed:
-        watchers: dict[Value, dict[int, Channels]] = defaultdict(dict)
-        floors: dict[Value, Array] = {}
-        for graph in network.graphs.values():
-            floors |= gate_floors(graph)
-            for region in self.regions(graph):
-                inputs = [(form.x, form.channel_axis) for form in region.sources]
-                for value, axis in (*region.axes.items(), *inputs):
-                    watchers[value][axis] = Channels(axis, value.shape[axis])
 
-        def watch(layer: Layer, inputs: list[Array]) -> list[Array]:
-            outputs = network.exact(layer, inputs)
-            for value, y in zip(layer.outputs, outputs):
-                for channels in watchers.get(value, {}).values():
-                    channels.add(np.maximum(y, floors[value]) if value in floors else y)
-            return outputs
+def _with_scales(simulator: Simulator, scales: Collection[ChannelScale]) -> Graphs:
+    takes = simulator.precisions[0].takes
+    return {index: insert_scales(graph, scales, takes) for index, graph in simulator.graphs.items()}
 
-        if watchers:
-            self._each_sample("Measuring channels", lambda feeds: network.run(feeds, watch))
-        return {(v.name, axis): c for v, axes in watchers.items() for axis, c in axes.items()}
 
-    def _mixed(self, network: Network) -> dict[int, Graph]:
-        observed = {
-            index: {found: Hessian(found.sink) for found in find_bottlenecks(graph, network.layers)}
-            for index, graph in network.graphs.items()
-        }
-        watchers = {b.sink: hessian for each in observed.values() for b, hessian in each.items()}
+def _equalized(simulator: Simulator, graphs: Graphs) -> tuple[Graphs, set[str]]:
+    """The new graphs, and the names of the weights that were scaled."""
+    scheme = simulator.config.scheme
+    regions = {index: find_regions(graph, scheme) for index, graph in graphs.items()}
+    observed = _observe(simulator, simulator.network(graphs), regions)
+    equalized, scaled = {}, set[str]()
+    for index, graph in graphs.items():
+        names = scale_names(graph)
+        least = _LEAST_BENEFIT_IN_NEED if names else _LEAST_BENEFIT
+        equalization = Equalization(regions[index], observed, scheme, names, least)
+        equalized[index] = equalization.apply(graph)
+        scaled.update(form.weight.name for form in equalization.scaled)
+    return equalized, scaled
 
-        def watch(layer: Layer, inputs: list[Array]) -> list[Array]:
-            if layer.linear in watchers:
-                watchers[layer.linear].add(inputs[0])
-            return network.exact(layer, inputs)
 
-        if watchers:
-            self._each_sample("Measuring correlations", lambda feeds: network.run(feeds, watch))
-        return {
-            index: mix_channels(network.graphs[index], each) for index, each in observed.items()
-        }
+def _observe(
+    simulator: Simulator, network: Network, regions: Mapping[int, Sequence[Region]]
+) -> Observed:
+    watchers: dict[Value, dict[int, Channels]] = defaultdict(dict)
+    floors: dict[Value, Array] = {}
+    for index, graph in network.graphs.items():
+        floors |= gate_floors(graph)
+        for region in regions[index]:
+            inputs = [(form.x, form.channel_axis) for form in region.sources]
+            for value, axis in (*region.axes.items(), *inputs):
+                watchers[value][axis] = Channels(axis, value.shape[axis])
 
-    def _margins(self, graph: Graph, regions: Collection[Region]) -> dict[str, RangeMargin]:
-        """Every channel now reaches the end of the range, so any new extreme would be clipped."""
-        margins, gated = {}, gate_floors(graph).keys()
-        for region in regions:
-            is_gated = not gated.isdisjoint(region.axes)
-            is_depthwise = any(
-                form.groups > 1 and not form.is_channel_scale for form in region.sources
-            )
-            power = _DENSE_TAILS
-            if is_depthwise:
-                power = _DEPTHWISE_TAILS
-            elif is_gated or any(
-                is_excited(form.x) for form in region.sources if form.is_channel_scale
-            ):
-                power = _GATED_TAILS
-            for value in region.rounded:
-                scarcity = max(1, _TRUSTED_COUNT * region.channels / len(self.samples) / value.size)
-                stretch = scarcity**power
-                overshoot = stretch**1.5 if is_depthwise or is_gated else 1
-                margins[value.name] = RangeMargin(1 if is_gated else stretch, stretch, overshoot)
-        return margins
+    def watch(layer: Layer, inputs: list[Array]) -> list[Array]:
+        outputs = network.exact(layer, inputs)
+        for value, y in zip(layer.outputs, outputs):
+            for channels in watchers.get(value, {}).values():
+                channels.add(np.maximum(y, floors[value]) if value in floors else y)
+        return outputs
 
-    def _each_sample(self, task: str, run: Callable[[Feeds], object]) -> None:
-        for done, feeds in enumerate(self.samples, start=1):
-            run(feeds)
-            self.progress(task, done, len(self.samples))
+    if watchers:
+        simulator.each_sample("Measuring channels", lambda feeds: network.run(feeds, watch))
+    return {(v.name, axis): c for v, axes in watchers.items() for axis, c in axes.items()}
+
+
+def _rotated(simulator: Simulator, graphs: Graphs) -> Graphs:
+    network = simulator.network(graphs)
+    observed = {
+        index: {found: Hessian(found.sink) for found in find_bottlenecks(graph, network.layers)}
+        for index, graph in graphs.items()
+    }
+    watchers = {b.sink: hessian for each in observed.values() for b, hessian in each.items()}
+
+    def watch(layer: Layer, inputs: list[Array]) -> list[Array]:
+        if layer.linear in watchers:
+            watchers[layer.linear].add(inputs[0])
+        return network.exact(layer, inputs)
+
+    if watchers:
+        simulator.each_sample("Measuring correlations", lambda feeds: network.run(feeds, watch))
+    return {index: mix_channels(graphs[index], each) for index, each in observed.items()}
+
+
+def _border_scales(tuner: Tuner, simulation: Simulation) -> Iterator[ChannelScale]:
+    """Around the products that are noisy where equalization could not reach, if that is costly."""
+    sensitivity = tuner.sensitivity(simulation, _ROUGH_SAMPLES)
+    if tuner.expected(sensitivity).narrow_shares()[0] >= 1 - _WIDE_WEIGHTS_SHARE:
+        return
+    network, scheme = simulation.network, tuner.simulator.config.scheme
+    noise: dict[Value, float] = defaultdict(float)
+    for rounding, amount in sensitivity.noises.items():
+        if rounding.tensor:
+            noise[network.sources[rounding.tensor][1]] += amount
+        elif not scheme.weights.per_channel:
+            noise[rounding.layer.outputs[0]] += amount
+    regions = (
+        region for graph in network.graphs.values() for region in find_regions(graph, scheme)
+    )
+    reached = {value for region in regions for value in region.axes if not is_excited(value)}
+    worthy = _SCALE_WORTHY * tuner.permitted_noise
+    for layer in network.layers:
+        if (form := layer.linear) and not form.is_channel_scale:
+            x, y = form.x, layer.outputs[0]
+            if x not in reached and noise[network.sources[x][1]] > worthy:
+                yield ChannelScale("before", x.name, form.channel_axis)
+            if y not in reached and noise[y] > worthy:
+                yield ChannelScale("after", y.name, form.channel_axis)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from opfit.analysis.bounds import bounds
 from opfit.ir import params
 from opfit.ir.graph import Graph, Node, Value
 from opfit.ir.schemas import GLOBAL_POOLS, POOLS, RESHAPES
-from opfit.quantize.simulate.layers import Layer
+from opfit.quantize.simulate.layers import find_layers
 from opfit.quantize.weights.linear import Linear, varying_axis
+from opfit.targets.schemes import Scheme
 
 _COMMUTE = {
     *POOLS,
@@ -40,8 +40,9 @@ class Region:
     """False if a factor would reach a node that cannot undo it, or leave the graph."""
 
 
-def find_regions(graph: Graph, layers: Sequence[Layer]) -> list[Region]:
+def find_regions(graph: Graph, scheme: Scheme) -> list[Region]:
     """The closed regions."""
+    layers = find_layers(graph, 0, scheme, ())
     linear = {layer.nodes[0]: layer.linear for layer in layers if layer.linear}
     opaque = {node for layer in layers if layer.idiom for node in layer.nodes}
     scaled = {layer.outputs[0] for layer in layers if not layer.keeps_scale}

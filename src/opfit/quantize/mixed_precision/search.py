@@ -1,4 +1,4 @@
-"""Choosing the layers to raise."""
+"""Choosing the layers to promote."""
 
 from __future__ import annotations
 
@@ -8,20 +8,17 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from opfit.analysis.work import elements
+from opfit.cost.model import COSTS
 from opfit.ir.graph import Node
 from opfit.quantize.mixed_precision.sensitivity import Rounding
 from opfit.quantize.simulate.layers import Layer
 from opfit.quantize.simulate.simulation import Levels, Simulation
 
 _MAX_UNDO_TRIALS = 8
-# What raising costs, for the whole model: each part is shared out among the layers.
-_LAYERS_COST, _TRAFFIC_COST, _ACTIVATIONS_COST, _WEIGHTS_COST = 1.0, 0.25, 1.0, 15.0
-_RISK_FACTOR = 3  # For a layer that the vendor does not confirm at that precision.
 
 
 @dataclass(frozen=True)
-class Search:
+class PrecisionSearch:
     """Noises add up, near enough, so their sizes give an order. Only runs decide where to stop."""
 
     start: Simulation
@@ -32,7 +29,7 @@ class Search:
         steps = list(self._greedy())
         first = bisect_left(steps, True, key=suffices)
         if first == len(steps):
-            return steps[-1] if steps else self.start.raised
+            return steps[-1] if steps else self.start.promoted
         return self._undo_needless(steps[first], suffices)
 
     def noise_left(self, levels: Levels) -> float:
@@ -53,7 +50,16 @@ class Search:
 
     @cached_property
     def _cost(self) -> Callable[[Layer, int], float]:
-        return cache(_Costs(self.start).of)
+        """The time that a layer adds at a level, over its time at the lowest."""
+
+        def time(layer: Layer, level: int) -> float:
+            precision, graph = self.start.precisions[level], self.start.network.graph_of(layer)
+            bits = precision.activation_bits, precision.factor_bits(layer)
+            is_risky = any(precision.is_risky(node, graph) for node in layer.nodes)
+            total = sum(COSTS.node_at(node, *bits) for node in layer.nodes)
+            return total + COSTS.per_node * (COSTS.risk_factor * is_risky + level)
+
+        return cache(lambda layer, level: max(time(layer, level) - time(layer, 0), level))
 
     @cached_property
     def _nodes(self) -> dict[Layer, list[Node]]:
@@ -64,10 +70,11 @@ class Search:
         return nodes
 
     def _is_legal(self, layer: Layer, level: int) -> bool:
-        return all(map(self.start.precisions[level].takes, self._nodes[layer]))
+        precision, graph = self.start.precisions[level], self.start.network.graph_of(layer)
+        return all(precision.takes(node, graph) for node in self._nodes[layer])
 
     def _cure(self, rounding: Rounding) -> Levels | None:
-        """The least legal raise that makes a rounding finer."""
+        """The least legal promotion that makes a rounding finer."""
         level = min(map(self.start.level, rounding.layers), default=0)
         cure = {}
         for layer in rounding.layers:
@@ -88,8 +95,8 @@ class Search:
         return True
 
     def _greedy(self) -> Iterator[Levels]:
-        """Ever more raised layers, by the noise that each step removes for its cost."""
-        levels, cost, touching = dict(self.start.raised), self._cost, self._touching
+        """Ever more promoted layers, by the noise that each step removes for its cost."""
+        levels, cost, touching = dict(self.start.promoted), self._cost, self._touching
         pending = {r: cure for r, cure in self._cures.items() if self.noises[r] > 0}
 
         def near(cure: Levels) -> list[Rounding]:
@@ -99,7 +106,7 @@ class Search:
             return [r for r in near(cure) if _meets(pending[r], levels, cure)]
 
         def worth(cure: Levels) -> float:
-            added = sum(max(cost(x, up) - cost(x, levels.get(x, 0)), 0) for x, up in cure.items())
+            added = sum(max(cost(x, up) - cost(x, levels.get(x, 0)), 1) for x, up in cure.items())
             return sum(self.noises[rounding] for rounding in cured_by(cure)) / added
 
         worths = {rounding: worth(cure) for rounding, cure in pending.items()}
@@ -136,22 +143,3 @@ class Search:
 
 def _meets(cure: Levels, levels: Levels, more: Levels) -> bool:
     return all(max(levels.get(layer, 0), more.get(layer, 0)) >= up for layer, up in cure.items())
-
-
-class _Costs:
-    def __init__(self, simulation: Simulation) -> None:
-        layers = simulation.network.layers
-        self._precisions, self._count = simulation.precisions, len(layers)
-        self._macs = sum(layer.macs for layer in layers) or 1
-        self._elements = sum(elements(layer.outputs[0]) for layer in layers) or 1
-
-    def of(self, layer: Layer, level: int) -> float:
-        base, precision = self._precisions[0], self._precisions[level]
-        each_mac = _ACTIVATIONS_COST * (precision.activation_bits > base.activation_bits)
-        each_mac += _WEIGHTS_COST * (precision.factor_bits(layer) > base.factor_bits(layer))
-        traffic = _TRAFFIC_COST * elements(layer.outputs[0]) / self._elements
-        count = _RISK_FACTOR if any(map(precision.is_risky, layer.nodes)) else 1
-        return (
-            level * (count * _LAYERS_COST / self._count + traffic)
-            + each_mac * layer.macs / self._macs
-        )

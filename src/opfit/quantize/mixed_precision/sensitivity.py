@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
 from opfit.ir.graph import Array, Value
-from opfit.progress import Progress
+from opfit.quantize.config import Tensors
 from opfit.quantize.qdq.encoding import Encoding
 from opfit.quantize.simulate.layers import Layer
-from opfit.quantize.simulate.network import Feeds
 from opfit.quantize.simulate.simulation import Simulation, rounded
+from opfit.quantize.simulate.simulator import Simulator
 
-Tensors: TypeAlias = Mapping[Value, Array]
+Values: TypeAlias = Mapping[Value, Array]
 _WORK_BUDGET = 2e11  # Multiply-adds: some seconds on a laptop.
 _NARROWINGS = 2 ** -np.array([0, 0.25, 0.5, 1, 1.5, 2, 3, 4])
 _CLIP_SAMPLES = 48  # Clipping shows only in the few samples with the largest values.
@@ -34,7 +35,7 @@ class Rounding:
 
     @property
     def layers(self) -> list[Layer]:
-        """Those that must all be raised to make it finer."""
+        """Those that must all be promoted to make it finer."""
         return [layer for layer in (self.source, self.layer) if layer and layer.nodes]
 
 
@@ -58,18 +59,17 @@ class Sensitivity:
 
     def __init__(
         self,
+        simulator: Simulator,
         simulation: Simulation,
-        samples: Sequence[Feeds],
+        samples: Sequence[Tensors],
         most_samples: int,
-        noise: Callable[[Tensors, Tensors], float],
-        progress: Progress,
     ) -> None:
         self.simulation, self._network = simulation, simulation.network
-        self._samples, self._noise, self._progress = samples, noise, progress
+        self._simulator, self._samples = simulator, samples
         self.noises = dict.fromkeys(find_roundings(simulation), 0.0)
-        for exact, weight in self._exact_runs("Ranking layers", len(self.noises), most_samples):
+        for exact, cost in self._exact_runs("Ranking layers", len(self.noises), most_samples):
             for rounding in self.noises:
-                self.noises[rounding] += weight * self._cost(exact, self._disturb(rounding, exact))
+                self.noises[rounding] += cost(self._disturb(rounding, exact))
 
     def narrow_ranges(self, tensors: Sequence[Value]) -> None:
         """Narrow each tensor's range for as long as the outputs gain by it.
@@ -80,16 +80,14 @@ class Sensitivity:
         calibration, scheme = self.simulation.calibration, self.simulation.precisions[0].scheme
         assert scheme
         noises = {tensor: np.zeros(len(_NARROWINGS)) for tensor in tensors}
-        for exact, weight in self._exact_runs("Narrowing ranges", 3 * len(tensors), _CLIP_SAMPLES):
+        for exact, cost in self._exact_runs("Narrowing ranges", 3 * len(tensors), _CLIP_SAMPLES):
             for tensor, totals in noises.items():
                 for index, factor in enumerate(_NARROWINGS):
                     if index and totals[index - 1] > _HOPELESS * totals[:index].min():
                         totals[index:] = np.inf
                         break
                     encoding = calibration.encode(tensor, scheme, factor)
-                    totals[index] += weight * self._cost(
-                        exact, {tensor: self._at_worst(tensor, exact[tensor], encoding)}
-                    )
+                    totals[index] += cost({tensor: self._at_worst(tensor, exact[tensor], encoding)})
         scales = {}
         for tensor, totals in noises.items():
             # Each step must pay well, since it also leaves less room for inputs unlike these.
@@ -101,15 +99,19 @@ class Sensitivity:
             if rounding.tensor:
                 self.noises[rounding] *= scales.get(self._network.sources[rounding.tensor][1], 1)
 
-    def _exact_runs(self, task: str, trials: int, most: int) -> Iterator[tuple[Tensors, float]]:
-        """All the tensors of as many samples as the budget allows, each with its share."""
+    def _exact_runs(
+        self, task: str, trials: int, most: int
+    ) -> Iterator[tuple[Values, Callable[[Values], float]]]:
+        """All the tensors of as many samples as the budget allows, and what changing some costs."""
         network = self._network
         work = trials * sum(layer.macs for layer in network.layers) / 2
         count = min(len(self._samples), most, max(1, int(_WORK_BUDGET / (work + 1))))
         everything = {value for step in network.steps for value in (*step.inputs, *step.outputs)}
         for done, index in enumerate(np.linspace(0, len(self._samples) - 1, count).tolist()):
-            self._progress(task, done, count)
-            yield network.run(self._samples[int(index)], network.exact, everything), 1 / count
+            self._simulator.config.progress(task, done, count)
+            feeds = self._samples[int(index)]
+            exact = network.run(feeds, network.exact, everything)
+            yield exact, partial(self._cost, feeds, exact, 1 / count)
 
     def _at_worst(self, tensor: Value, x: Array, encoding: Encoding | None) -> Array:
         """Rounded, and clipped as inputs unlike the samples would be."""
@@ -118,10 +120,18 @@ class Sensitivity:
             x = x.clip(max=float(encoding.steps[1] * encoding.scale) / margin.overshoot)
         return rounded(x, encoding)
 
-    def _cost(self, exact: Tensors, changes: Tensors) -> float:
-        return self._noise(exact, self._network.rerun(exact, changes))
+    def _cost(self, feeds: Tensors, exact: Values, weight: float, changes: Values) -> float:
+        changed, noise = (
+            self._network.rerun(exact, changes),
+            self._simulator.evaluator.relative_noise,
+        )
+        watched = {name: self._network.named[name] for name in self._simulator.watched}
+        touched = ((name, y) for name, y in watched.items() if changed[y] is not exact[y])
+        return weight * max(
+            (noise(name, feeds, exact[y], changed[y]) for name, y in touched), default=0
+        )
 
-    def _disturb(self, rounding: Rounding, exact: Tensors) -> Tensors:
+    def _disturb(self, rounding: Rounding, exact: Values) -> Values:
         simulation, layer, tensor = self.simulation, rounding.layer, rounding.tensor
         inputs, constants = {value: exact[value] for value in layer.inputs}, {}
         if tensor is None:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from opfit.ir.graph import FLOAT32, Array, Graph, Value
+from opfit.quantize.config import Tensors
 from opfit.quantize.qdq.encoding import Encoding
 from opfit.quantize.simulate.layers import Layer, find_layers
 from opfit.runtime.interpreter import Interpreter
 from opfit.session import Session
 from opfit.targets.schemes import Scheme
 
-Feeds: TypeAlias = Mapping[str, Array]
 Compute: TypeAlias = Callable[[Layer, list[Array]], list[Array]]
 """A layer's outputs from its inputs."""
 
@@ -85,6 +85,9 @@ class Network:
         self.steps += find_layers(graph, index, scheme, self.imported)
         self.borders.update(graph.outputs)
 
+    def graph_of(self, layer: Layer) -> Graph:
+        return self.graphs[layer.stage]
+
     def owner(self, layer: Layer) -> Layer:
         """The layer whose precision this one has."""
         moved = self.sources.get(layer.inputs[0]) if layer.keeps_scale else None
@@ -103,7 +106,7 @@ class Network:
         ]
 
     def run(
-        self, feeds: Feeds, compute: Compute, keep: Collection[Value] = ()
+        self, feeds: Tensors, compute: Compute, keep: Collection[Value] = ()
     ) -> dict[Value, Array]:
         """The tensors in `keep`. The others are dropped as soon as they have been read."""
         tensors = self.inputs(feeds)
@@ -111,7 +114,7 @@ class Network:
             self.advance(step, tensors, compute, keep)
         return {value: tensors[value] for value in keep}
 
-    def inputs(self, feeds: Feeds) -> dict[Value, Array]:
+    def inputs(self, feeds: Tensors) -> dict[Value, Array]:
         """The tensors that a run starts from."""
         constants = {value: value.data for value in self.borders.values() if value.constant}
         return constants | {self.borders[name]: feeds[name] for name in self._inputs}

@@ -1,13 +1,14 @@
-"""The precisions that a layer can be raised through, and where it is still legal."""
+"""The precisions that a layer can be promoted through, and where it is still legal."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from opfit.ir.graph import Node
+from opfit.analysis.idioms import NO_ROLE, idiom_roles
+from opfit.ir.graph import Graph, Node
 from opfit.quantize.simulate.layers import Layer
-from opfit.targets.legality import LegalityChecker
-from opfit.targets.schemes import Scheme, resolve_scheme
+from opfit.targets.legality import Assessment, LegalityChecker
+from opfit.targets.schemes import Scheme
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,24 +29,24 @@ class PrecisionLevel:
         """Of a product's weights, or of its second activation."""
         return self.scheme.weights.bits if self.scheme and layer.linear else self.activation_bits
 
-    def takes(self, node: Node) -> bool:
+    def takes(self, node: Node, graph: Graph | None = None) -> bool:
         """A node that is slow, but not for its engine, drops to a lower precision on the device."""
-        found = self.checker.assess(node)
-        return found.verdict in ("ok", "risky") or (found.verdict == "slow" and found.slowdown > 1)
+        found = self._assess(node, graph)
+        return found.is_legal and (found.verdict != "slow" or found.slowdown > 1)
 
-    def is_risky(self, node: Node) -> bool:
-        return self.checker.assess(node).verdict == "risky"
+    def is_risky(self, node: Node, graph: Graph) -> bool:
+        return self._assess(node, graph).verdict == "risky"
 
-
-def scheme_of(checker: LegalityChecker) -> Scheme | None:
-    scheme = checker.target.precisions[checker.precision].scheme
-    return resolve_scheme(scheme) if scheme else None
+    def _assess(self, node: Node, graph: Graph | None) -> Assessment:
+        return self.checker.assess(
+            node, idiom_roles(graph).get(node, NO_ROLE) if graph else NO_ROLE
+        )
 
 
 def precision_levels(checker: LegalityChecker) -> list[PrecisionLevel]:
-    """The judge's precision, then each next one."""
-    by_name = {checker.precision: PrecisionLevel(checker, scheme_of(checker))}
-    while (name := checker.target.precisions[checker.precision].next) and name not in by_name:
-        checker = LegalityChecker(checker.target, name)
-        by_name[name] = PrecisionLevel(checker, scheme_of(checker))
-    return list(by_name.values())
+    """The checker's precision, then each next one."""
+    levels = {checker.precision: PrecisionLevel(checker, checker.scheme)}
+    while (name := checker.target.precisions[checker.precision].next) and name not in levels:
+        checker = checker.at(name)
+        levels[name] = PrecisionLevel(checker, checker.scheme)
+    return list(levels.values())

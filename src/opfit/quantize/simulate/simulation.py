@@ -12,7 +12,7 @@ from opfit.quantize.simulate.layers import Layer
 from opfit.quantize.simulate.precision_levels import PrecisionLevel
 
 Levels: TypeAlias = Mapping[Layer, int]
-"""The layers that are raised, each with its place on the ladder of precisions."""
+"""The layers that are promoted, each with its place among the precision levels."""
 
 
 class Simulation:
@@ -24,7 +24,7 @@ class Simulation:
     ) -> None:
         self.calibration, self.precisions = calibration, precisions
         self.network = calibration.network
-        self.raised, self._levels = levels, dict(levels)
+        self.promoted, self._levels = levels, dict(levels)
         for value, (source, _) in self.network.sources.items():
             if not source.nodes:  # An input comes in as fine as any of its readers wants it.
                 wanted = [levels.get(reader, 0) for reader in self.network.readers.get(value, ())]

@@ -95,7 +95,7 @@ def linear(node: Node, added: Value | None = None) -> Linear | None:
         case "MatMul" if weight.rank == 2:
             found = Linear(node, weight, bias, last, 1)
         case op if op in _NORMS and weight.rank == 1:
-            axis = 1 if node["axis"] is None else last
+            axis = 1 if node.get("axis") is None else last
             found = Linear(node, weight, bias, axis, 0, weight.size)
             if weight.size != node.y.shape[axis]:
                 return None

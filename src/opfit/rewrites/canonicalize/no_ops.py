@@ -33,7 +33,7 @@ def is_filled_with(value: Value, number: float) -> bool:
 
 @rewrite(
     *_NEUTRAL,
-    phase="tidy",
+    phase="canonicalize",
     exactness="exact",
     examples=["x[2,3] #zero=[0.0,0.0,0.0] | y = Add(zero, x)", "x[2] #one=1.0 | y = Pow(x, one)"],
 )
@@ -50,7 +50,7 @@ def drop_neutral_operand(b: Rewriter, node: Node) -> Value:
 @rewrite(
     ("Cast", "Concat", "Expand", "Max", "Mean", "Min", "Pad", "Resize", "Slice", "Split", "Sum"),
     ("Tile", "Clip", "Where"),
-    phase="tidy",
+    phase="canonicalize",
     exactness="exact",
     examples=[
         "x[2,3] | y = Slice<starts=[0], ends=[9], axes=[1]>(x)",
@@ -86,7 +86,7 @@ def drop_no_op(b: Rewriter, node: Node) -> Value:
 
 @rewrite(
     "Split",
-    phase="tidy",
+    phase="canonicalize",
     exactness="exact",
     examples=["x[2,5] | y, z, w = Split<axis=1, split=[2,0,3]>(x)"],
 )
@@ -105,7 +105,7 @@ def _is_open(clip: Node, end: str) -> bool:
 
 @rewrite(
     "Cast",
-    phase="tidy",
+    phase="canonicalize",
     exactness="exact",
     examples=["int32 x[4] | wide = Cast<to=7>(x) y = Cast<to=1>(wide)"],
 )
@@ -122,7 +122,7 @@ def merge_casts(b: Rewriter, node: Node) -> Value:
 @rewrite(
     RESHAPES,
     "Transpose",
-    phase="tidy",
+    phase="canonicalize",
     exactness="exact",
     examples=[
         "x[2,3,4] | t = Transpose<perm=[1,2,0]>(x) y = Transpose<perm=[1,0,2]>(t)",
@@ -150,7 +150,7 @@ def merge_views(b: Rewriter, node: Node) -> Value:
 
 @rewrite(
     "Gather",
-    phase="tidy",
+    phase="canonicalize",
     exactness="exact",
     examples=["x[2,1,3] #i=0 | y = Gather<axis=1>(x, i)"],
 )
@@ -167,7 +167,7 @@ def gather_everything(b: Rewriter, node: Node) -> Value:
     POOLS,
     "Conv",
     "ConvTranspose",
-    phase="tidy",
+    phase="canonicalize",
     exactness="exact",
     examples=[
         'x[1,2,5,6] #w[3,2,2,3] | y = Conv<auto_pad="SAME_LOWER", strides=[2,1]>(x, w)',
@@ -181,8 +181,8 @@ def explicit_window(b: Rewriter, node: Node) -> Replacement:
     axes = list(zip(node.x.shape[2:], window.strides, window.spans, strict=True))
     padded = [n + sum(window.pads[i :: len(axes)]) for i, (n, _, _) in enumerate(axes)]
     floors = tuple((n - span) // stride + 1 for n, (_, stride, span) in zip(padded, axes))
-    idle_ceil = node["ceil_mode"] and floors == node.y.shape[2:]
-    implicit = not node["kernel_shape"] or node["auto_pad"] != "NOTSET" or node["output_shape"]
+    idle_ceil = node.get("ceil_mode") and floors == node.y.shape[2:]
+    implicit = not node["kernel_shape"] or node["auto_pad"] != "NOTSET" or node.get("output_shape")
     require(implicit or idle_ceil, "it is explicit already")
     changes = {"auto_pad": None, "ceil_mode": None if idle_ceil else node.attrs.get("ceil_mode")}
     if node.op == "ConvTranspose":
@@ -196,7 +196,7 @@ def explicit_window(b: Rewriter, node: Node) -> Replacement:
 @rewrite(
     "AveragePool",
     "MaxPool",
-    phase="tidy",
+    phase="canonicalize",
     examples=["x[1,2,2,8] | y = AveragePool<kernel_shape=[3,2], strides=[3,2]>(x)"],
 )
 def trim_window(b: Rewriter, node: Node) -> Replacement:
@@ -213,7 +213,7 @@ def trim_window(b: Rewriter, node: Node) -> Replacement:
 
 @rewrite(
     "Mul",
-    phase="tidy",
+    phase="canonicalize",
     exactness="exact",
     examples=["x[2,3] r[2,1] #c[3] | n = Mul(x, r) y = Mul(c, n)"],
 )
@@ -226,7 +226,7 @@ def weight_last(b: Rewriter, node: Node) -> Value:
 
 @rewrite(
     "Reshape",
-    phase="tidy",
+    phase="canonicalize",
     exactness="exact",
     examples=["x[2,3,4] | y = Reshape<shape=[-1,4], allowzero=1>(x)"],
 )
@@ -238,7 +238,7 @@ def explicit_shape(b: Rewriter, node: Node) -> Value:
 
 @rewrite(
     SOFTMAXES,
-    phase="tidy",
+    phase="canonicalize",
     exactness="exact",
     dynamic=True,
     examples=[f"x[2,3,4] | y = Softmax<axis=1, {FLATTENS}=1>(x)"],

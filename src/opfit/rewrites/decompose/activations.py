@@ -143,6 +143,7 @@ def tanh_as_sigmoid(b: Rewriter, node: Node) -> Value:
 @rewrite(
     "ThresholdedRelu",
     "Shrink",
+    finite_only=True,
     examples=[_X + "ThresholdedRelu<alpha=0.5>(x)", _X + "Shrink<lambd=0.5, bias=0.25>(x)"],
 )
 def threshold_as_gate(b: Rewriter, node: Node) -> Value:

@@ -8,7 +8,6 @@ from functools import reduce
 import numpy as np
 
 from opfit.analysis.bounds import bounds
-from opfit.analysis.finite import is_finite
 from opfit.ir.graph import Node, Value
 from opfit.rewrites.base import (
     Declined,
@@ -22,6 +21,7 @@ from opfit.rewrites.base import (
 from opfit.rewrites.layout.layouts import as_image, by_role, enter, leave, stored_layout
 
 _MAX_POWER = 64
+_MAX_QUOTIENT = 256  # The remainder's error is that of the dividend, which is this much larger.
 
 
 @rewrite("Neg", exactness="exact", examples=["x[2,3] | y = Neg(x)"])
@@ -195,14 +195,20 @@ def truncated(b: Rewriter, x: Value) -> Value:
 
 @rewrite(
     "Mod",
-    condition="quotients are small enough for floats to hold the remainder",
-    examples=["x[12] #c=0.75 | y = Mod<fmod=1>(x, c)"],
+    examples=[
+        "x[12] #c=0.5 | y = Mod<fmod=1>(x, c)",
+        "x[12] #c=0.375 | t = Tanh(x) y = Mod<fmod=1>(t, c)",
+    ],
 )
 def mod_by_division(b: Rewriter, node: Node) -> Value:
     """Mod is what a rounded Div leaves."""
     require_float(node.x)
     x, divisor = node.operands
-    require(divisor.constant and is_finite(divisor), "the divisor may be infinite")
+    sizes = np.abs(known(divisor)).astype(np.float64)
+    require(np.isfinite(sizes).all() and sizes.all(), "the divisor is infinite or zero")
+    reach = _MAX_QUOTIENT * sizes.min()
+    divides_exactly = (np.frexp(sizes)[0] == 0.5).all()  # As any power of two does.
+    require(divides_exactly or bounds(x).within(-reach, reach), "the quotient may be large")
     quotient = b.div(x, divisor)
     whole = truncated(b, quotient) if node["fmod"] else b.op("Floor", quotient)
     return b.sub(x, b.mul(whole, divisor))

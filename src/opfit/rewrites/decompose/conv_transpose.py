@@ -57,7 +57,7 @@ def transpose_conv_by_overlap(b: Rewriter, node: Node) -> Value:
     return with_bias(b, reduce(b.add, terms), node)
 
 
-@rewrite("ConvTranspose", choices=lambda _: (True, False), examples=_TRANSPOSED)
+@rewrite("ConvTranspose", choices=lambda _: (True, False), finite_only=True, examples=_TRANSPOSED)
 def transpose_conv_by_phases(b: Rewriter, node: Node, aligned: bool) -> Value:
     """ConvTranspose is a convolution that makes each phase of the stride, interleaved."""
     window, (x, weights), groups = params.window(node), node.operands[:2], node["group"]

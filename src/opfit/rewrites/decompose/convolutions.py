@@ -74,7 +74,7 @@ def _merge_counts(node: Node) -> list[int]:
     return sorted({groups, next(n for n in range(2, groups + 1) if groups % n == 0)}, reverse=True)
 
 
-@rewrite(_CONVS, choices=_merge_counts, examples=[_GROUPED, _GROUPED_TRANSPOSE])
+@rewrite(_CONVS, choices=_merge_counts, finite_only=True, examples=[_GROUPED, _GROUPED_TRANSPOSE])
 def merge_groups(b: Rewriter, node: Node, count: int) -> Value:
     """Groups of a convolution are joined, with zeros between them in the weights."""
     weights = node.operands[1]
@@ -148,6 +148,7 @@ def pointwise_conv_as_product(b: Rewriter, node: Node) -> Value:
 
 @rewrite(
     "Conv",
+    finite_only=True,
     examples=[
         "x[1,4,9,8] #w[6,2,3,4] #c[6] | y = Conv<group=2, strides=[3,2], pads=[1,0,0,1]>(x, w, c)"
     ],
@@ -176,6 +177,7 @@ def stride_into_channels(b: Rewriter, node: Node) -> Value:
 
 @rewrite(
     _CONVS,
+    finite_only=True,
     examples=["x[1,2,4,4] #w[2,3,2,3] | y = ConvTranspose<dilations=[2,3], strides=[2,1]>(x, w)"],
 )
 def dilation_into_kernel(b: Rewriter, node: Node) -> Value:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from opfit.analysis.bounds import bounds
-from opfit.analysis.finite import is_finite
 from opfit.ir import params
 from opfit.ir.graph import FLOAT32, INT32, INT64, Node, Value
 from opfit.ir.views import trace
@@ -22,7 +21,6 @@ from opfit.rewrites.base import (
     rewrite,
 )
 from opfit.rewrites.decompose.indexing import tent
-from opfit.rewrites.decompose.logic import EXACT_IN_FLOAT32, FINITE
 from opfit.rewrites.decompose.reductions import arg_max_by_comparison
 
 _BEST = "z[3,4] | v, i = TopK<k=2>(z) "
@@ -39,7 +37,7 @@ def _from_the_front(b: Rewriter, indices: Value, sizes: Sequence[int] | int) -> 
 
 def _rows(b: Rewriter, coordinates: Value, sizes: Sequence[int]) -> Value:
     """Coordinates along the last axis, as one index each into the axes that they address."""
-    require(math.prod(sizes) <= EXACT_IN_FLOAT32, "float32 cannot hold the indices")
+    require(b.holds_integers(math.prod(sizes), FLOAT32), "the floats cannot hold the indices")
     places = b.reshape(_from_the_front(b, coordinates, sizes), (-1, len(sizes)))
     index = b.slice(places, 1, 0, 1)
     for axis, size in enumerate(sizes[1:], start=1):
@@ -64,7 +62,8 @@ def _gather_rows(b: Rewriter, table: Value, rows: Value) -> Value:
 def gather_by_flat_index(b: Rewriter, node: Node) -> Value:
     """GatherND and GatherElements are a Gather, from the flattened tensor."""
     x, indices = node.operands
-    require(not indices.constant and x.size <= EXACT_IN_FLOAT32, "they are constant, or too many")
+    require(not indices.constant, "the indices are constant")
+    require(b.holds_integers(x.size, FLOAT32), "the floats cannot hold the indices")
     if node.op == "GatherND":
         batch = node["batch_dims"]
         addressed = x.shape[batch : batch + indices.shape[-1]]
@@ -84,8 +83,9 @@ def gather_by_flat_index(b: Rewriter, node: Node) -> Value:
 
 @rewrite(
     "ScatterND",
-    condition=FINITE,
+    finite_only=True,
     examples=[
+        "x[2,2,4] u[5,4] z[5,2,2] | i = ArgMax<axis=2, keepdims=0>(z) y = ScatterND(x, i, u)",
         "x[4,5] u[2,5] z[4] #s=[2,1] | v, k = TopK<k=2>(z) "
         "i = Reshape(k, s) y = ScatterND(x, i, u)",
         "x[3,3,4] u[5,4] " + _PAIRS + 'y = ScatterND<reduction="add">(x, i, u)',
@@ -96,14 +96,19 @@ def scatter_as_product(b: Rewriter, node: Node) -> Value:
     x, indices, updates = node.operands
     require_float(x)
     require(node["reduction"] in ("none", "add"), "it takes a product or an extreme")
-    require(is_finite(x) and is_finite(updates), "the data may be infinite or NaN")
     addressed = x.shape[: indices.shape[-1]]
     cells, rows = math.prod(addressed), _rows(b, indices, addressed)
-    require_table(cells * rows.size)
+    require_table(max(cells, rows.size) * rows.size)
     places = np.arange(cells, dtype=FLOAT32).reshape(-1, 1)
     hot = b.cast(tent(b, b.sub(b.reshape(rows, (1, -1)), places)), x.dtype)
     kept = b.reshape(x, (cells, -1))
     if node["reduction"] == "none":
+        if rows.size > 1:  # Of several updates to one cell, as padding makes, the last one counts.
+            same = tent(b, b.sub(b.reshape(rows, (1, -1)), b.reshape(rows, (-1, 1))))
+            later = b.op(
+                "ReduceSum", b.mul(same, np.tri(rows.size, k=-1, dtype=FLOAT32)), axes=(0,)
+            )
+            hot = b.mul(hot, b.cast(b.sub(1, b.clip(later, 0, 1)), x.dtype))
         kept = b.mul(kept, b.sub(1, b.clip(b.op("ReduceSum", hot, axes=(1,)), 0, 1)))
     written = b.op("MatMul", hot, b.reshape(updates, (rows.size, -1)))
     return b.reshape(b.add(kept, written), x.shape)
@@ -121,7 +126,7 @@ def smallest_by_negation(b: Rewriter, node: Node) -> Replacement:
 @rewrite(
     "TopK",
     phase="fallback",
-    condition=FINITE,
+    finite_only=True,
     examples=["x[7,3] | t = Floor(x) y, i = TopK<k=3, axis=0>(t)"],
 )
 def top_k_by_ranking(b: Rewriter, node: Node) -> Replacement:
@@ -129,7 +134,7 @@ def top_k_by_ranking(b: Rewriter, node: Node) -> Replacement:
     x, axis = node.x, params.axis(node)
     require_float(x)
     size, last = x.shape[axis], [*range(axis), *range(axis + 1, x.rank), axis]
-    require(node["largest"] and size <= 2 ** np.finfo(x.dtype).nmant, "it is long, or ascending")
+    require(node["largest"] and b.holds_integers(size, x.dtype), "it is long, or ascending")
     require_table(x.size * size)
     row = b.reshape(b.transpose(x, last), (-1, 1, size))
     column = b.reshape(row, (-1, size, 1))
@@ -151,7 +156,7 @@ def top_k_by_ranking(b: Rewriter, node: Node) -> Replacement:
     return [picked(row), b.carry(places, INT64)]
 
 
-@rewrite("Cast", phase="fallback", condition=FINITE, examples=[_PAIRS + "y = Cast<to=1>(i)"])
+@rewrite("Cast", phase="fallback", finite_only=True, examples=[_PAIRS + "y = Cast<to=1>(i)"])
 def indices_as_floats(b: Rewriter, node: Node) -> Value:
     """Indices from ArgMax or TopK that cannot be converted are found anew, by float arithmetic."""
     require_float(node.y)

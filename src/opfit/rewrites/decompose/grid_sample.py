@@ -10,7 +10,6 @@ import numpy as np
 from opfit.ir.graph import INT32, Node, Value
 from opfit.rewrites.base import Rewriter, require, rewrite
 from opfit.rewrites.decompose.indexing import tent
-from opfit.rewrites.decompose.logic import FINITE
 
 _EXAMPLES = [
     "x[2,3,4,5] g[2,3,2,2] | y = GridSample(x, g)",
@@ -38,7 +37,7 @@ def _positions(b: Rewriter, node: Node) -> list[Value]:
     return positions
 
 
-@rewrite("GridSample", condition=FINITE, examples=_EXAMPLES)
+@rewrite("GridSample", finite_only=True, examples=_EXAMPLES)
 def grid_sample_as_product(b: Rewriter, node: Node) -> Value:
     """GridSample is a product with each point's weight for every cell, which needs no indices."""
     x = node.x
@@ -57,13 +56,13 @@ def grid_sample_as_product(b: Rewriter, node: Node) -> Value:
     return b.reshape(y, node.y.shape)
 
 
-@rewrite("GridSample", condition=FINITE, examples=_EXAMPLES)
+@rewrite("GridSample", finite_only=True, examples=_EXAMPLES)
 def grid_sample_as_gathers(b: Rewriter, node: Node) -> Value:
     """GridSample is a weighted sum of a Gather for each corner."""
     x = node.x
     batch, channels, *sizes = x.shape
     count = x.size // channels
-    require(count <= 2 ** np.finfo(x.dtype).nmant, "the floats cannot hold the indices")
+    require(b.holds_integers(count, x.dtype), "the floats cannot hold the indices")
     table = b.reshape(
         b.transpose(b.reshape(x, (batch, channels, -1)), (0, 2, 1)), (count, channels)
     )

@@ -7,7 +7,6 @@ import math
 import numpy as np
 
 from opfit.analysis.bounds import bounds
-from opfit.analysis.finite import is_finite
 from opfit.ir import params
 from opfit.ir.graph import FLOAT32, Array, DType, Node, Value
 from opfit.rewrites.base import (
@@ -19,7 +18,6 @@ from opfit.rewrites.base import (
     require_table,
     rewrite,
 )
-from opfit.rewrites.decompose.logic import FINITE
 from opfit.rewrites.decompose.reductions import along
 
 _X = "x[3,7,2] "
@@ -64,7 +62,9 @@ def gather_as_stride(b: Rewriter, node: Node) -> Value:
 
 def one_hot(b: Rewriter, indices: Value, size: int, dtype: DType) -> Value:
     """A new last axis that is 1 at each index, counted from either end, and 0 elsewhere."""
-    require(size <= 2 ** np.finfo(dtype).nmant, "the floats cannot hold the indices")
+    largest = 0 if indices.constant else size  # Constants fold before the device sees them.
+    holds = size <= 2 ** np.finfo(dtype).nmant and b.holds_integers(largest, dtype)
+    require(holds, "the floats cannot hold the indices")
     places = b.reshape(b.cast(indices, dtype), (*indices.shape, 1))
     cells = np.arange(size, dtype=dtype)
     hot = tent(b, b.sub(places, cells))
@@ -78,7 +78,7 @@ def tent(b: Rewriter, distance: Value) -> Value:
 
 @rewrite(
     "Gather",
-    condition=FINITE,
+    finite_only=True,
     examples=[
         _X + "#i=[4,0,0,6] | y = Gather<axis=1>(x, i)",
         _X + _PICKED + "y = Gather<axis=1>(x, i)",
@@ -90,14 +90,14 @@ def gather_as_product(b: Rewriter, node: Node) -> Value:
     require_float(x)
     axis = params.axis(node)
     require_table(x.shape[axis] * indices.size)
-    require(is_finite(x), "the data may be infinite or NaN")
+    require(not x.constant or np.isfinite(x.data).all(), "the table is not finite")
     picks = one_hot(b, b.reshape(indices, [-1]), x.shape[axis], x.dtype)
     return b.reshape(along(b, x, axis, b.transpose(picks, (1, 0))), node.y.shape)
 
 
 @rewrite(
     "GatherElements",
-    condition=FINITE,
+    finite_only=True,
     phase="fallback",
     examples=["x[4,7] z[4,7] | v, i = TopK<k=3>(z) y = GatherElements<axis=1>(x, i)"],
 )
@@ -106,7 +106,6 @@ def gather_elements_as_sum(b: Rewriter, node: Node) -> Value:
     x, indices = node.operands
     require_float(x)
     axis = params.axis(node)
-    require(is_finite(x), "the data may be infinite or NaN")
     require_table(x.shape[axis] * indices.size)
     for other, size in enumerate(indices.shape):
         x = x if other == axis else b.slice(x, other, 0, size)
@@ -159,7 +158,7 @@ def _gathered(b: Rewriter, data: list[Value], cells: Array) -> Value:
 def constant_indexing_as_gather(b: Rewriter, node: Node) -> Value:
     """Any gather or scatter with constant indices is one plain Gather."""
     require(node.operands[1].constant and node.y.size, "the indices are not constant")
-    require(node["reduction"] in (None, "none"), "it combines values")
+    require(node.get("reduction") in (None, "none"), "it combines values")
     data = [node.x, *node.operands[2:]]
     return _gathered(b, data, _moved_cells(node, *data))
 
@@ -174,10 +173,10 @@ def one_hot_by_arithmetic(b: Rewriter, node: Node) -> Value:
     indices, _, values = node.operands
     require(indices.dtype.kind in "iu", "the indices are not integers")
     off, on = known(values).tolist()
-    require(
-        all(float(np.float32(value)) == value for value in (off, on)), "floats cannot hold them"
-    )
+    is_held = all(math.isfinite(value) and float(np.float32(value)) == value for value in (off, on))
+    require(is_held, "floats cannot hold the two values")
     axis = node["axis"] % node.y.rank
     hot = one_hot(b, indices, node.y.shape[axis], FLOAT32)
     hot = b.transpose(hot, [*range(axis), indices.rank, *range(axis, indices.rank)])
-    return b.carry(b.add(b.mul(hot, on - off), off), node.y.dtype)
+    y = b.mul(hot, on)
+    return b.carry(b.add(y, b.mul(b.sub(1, hot), off)) if off else y, node.y.dtype)

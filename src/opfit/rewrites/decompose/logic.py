@@ -5,17 +5,19 @@ A rewrite here ends in `carry`, so a chain of them converts only at its two ends
 
 from __future__ import annotations
 
+import math
+from collections.abc import Collection
+
+import numpy as np
+
 from opfit.analysis.bounds import bounds
-from opfit.analysis.finite import is_finite
 from opfit.ir.graph import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, DType, Node, Value
 from opfit.ir.schemas import COMPARISONS, RANDOM
 from opfit.ir.views import trace
 from opfit.rewrites.base import Replacement, Rewriter, require, require_float, rewrite
 from opfit.rewrites.decompose.arithmetic import truncated
 
-FINITE = "the values are finite"
-EXACT_IN_FLOAT32 = 2**24
-_STEEP = 2.0**14  # The largest power of two that fp16 holds with room to spare.
+_STEEP_BITS, _STEEP_BITS_IN_HALF = 50, 14  # The exponents of factors that the device can hold.
 _PAIR = "x[2,9] z[9] | "
 _MASKS = _PAIR + "p = Greater(x, z) n = Neg(z) q = Less(x, n) "
 # Operators that only pick among their inputs' values, and operators that compute new ones.
@@ -28,12 +30,11 @@ _COMPUTING = frozenset({"Add", "CumSum", "Div", "Mod", "Mul", "ReduceSum", "Sub"
 _INDEXED = ("Gather", "GatherElements", "GatherND")
 
 
-@rewrite("Where", condition=FINITE, examples=[_MASKS + "y = Where(p, x, z)"])
+@rewrite("Where", finite_only=True, examples=[_MASKS + "y = Where(p, x, z)"])
 def where_as_arithmetic(b: Rewriter, node: Node) -> Value:
     """Where is m * a + (1 - m) * b, with the condition as a mask m."""
     condition, first, second = node.operands
     require_float(first)
-    require(is_finite(first) and is_finite(second), "a branch may be infinite or NaN")
     mask = b.cast(condition, first.dtype)
     terms = [] if first.scalar == 0 else [b.mul(mask, first)]
     if second.scalar != 0 or not terms:
@@ -66,7 +67,8 @@ def logic_as_arithmetic(b: Rewriter, node: Node) -> Value:
 
 @rewrite(
     COMPARISONS,
-    condition="the values are finite, and differ by 1e-12 or more if at all",
+    exactness="exact",
+    finite_only=True,
     choices=lambda _: ("Ceil", "Sign", "Clip"),
     examples=[_PAIR + f"y = {op}(x, z)" for op in sorted(COMPARISONS)],
 )
@@ -74,17 +76,34 @@ def comparison_as_arithmetic(b: Rewriter, node: Node, step: str) -> Value:
     """A comparison is a step function of the difference."""
     first, second = node.operands[:: -1 if node.op in ("Less", "GreaterOrEqual") else 1]
     require_float(first)
-    require(is_finite(first) and is_finite(second), "an operand may be infinite or NaN")
     difference = b.sub(first, second)
     y = b.op("Abs", difference) if node.op == "Equal" else difference
     if step == "Clip":
-        for _ in range(3):
-            y = b.clip(b.mul(y, _STEEP), 0, 1)
+        is_half = b.arithmetic.is_half or first.dtype.itemsize < FLOAT32.itemsize
+        bits = _STEEP_BITS_IN_HALF if is_half else _STEEP_BITS
+        for _ in range(math.ceil(-math.log2(_least_difference(first, second)) / bits) or 1):
+            y = b.clip(b.mul(y, 2.0**bits), 0, 1)
     else:
         y = b.clip(y, 0, 1)
         with b.terminal():
             y = b.op(step, y)
     return b.carry(y if node.op in ("Greater", "Less") else b.sub(1, y), BOOL)
+
+
+def _least_difference(first: Value, second: Value) -> float:
+    """By how much two tensors' elements differ at least, where they differ at all."""
+    if all(_is_whole(x) for x in (first, second)):
+        return 1.0
+    least = float(np.finfo(first.dtype).smallest_subnormal)
+    limits = (np.spacing(np.abs(x.data)).min() / 2 for x in (first, second) if x.constant)
+    return min(max(least, *map(float, limits), 0), 1.0)
+
+
+def _is_whole(x: Value) -> bool:
+    if x.constant:
+        return not (x.data % 1).any()
+    maker = trace(x)[0].made_by("Cast", "Ceil", "Floor", "Round")
+    return maker is not None and (maker.op != "Cast" or maker.x.dtype not in FLOATS)
 
 
 @rewrite(
@@ -120,12 +139,12 @@ def sign_by_comparison(b: Rewriter, node: Node) -> Value:
     return b.sub(*(b.cast(b.op(op, node.x, 0), node.x.dtype) for op in ("Greater", "Less")))
 
 
-def _fits_float32(x: Value) -> bool:
-    """Whether float32 holds every value of an integer tensor."""
+def _fits_floats(b: Rewriter, x: Value) -> bool:
+    """Whether the device's floats hold every value of an integer tensor."""
     cast = trace(x)[0].made_by("Cast")
     if cast and cast.x.dtype in FLOATS and cast.x.dtype != FLOAT64:
-        return True
-    return bounds(x).within(-EXACT_IN_FLOAT32, EXACT_IN_FLOAT32)
+        return b.holds_integers(2**24, FLOAT32)  # It was a float32 a moment ago.
+    return b.holds_integers(max(-bounds(x).low, bounds(x).high), FLOAT32)
 
 
 @rewrite(
@@ -141,8 +160,9 @@ def cast_by_arithmetic(b: Rewriter, node: Node) -> Value:
     """A Cast to integers truncates, one to booleans compares, and floats carry the result."""
     x, wanted = node.x, node.y.dtype
     require({x.dtype.kind, wanted.kind} <= set("fiub"), "a type is not a plain number")
+    require(x.dtype != FLOAT64, "float32 may not hold the values")
     if x.dtype not in FLOATS:
-        require(_fits_float32(x), "float32 may not hold the values")
+        require(_fits_floats(b, x), "the floats may not hold the values")
         require(wanted.kind not in "iu" or bounds(x).within(*bounds(node.y)), "it may wrap")
     require(wanted not in FLOATS or wanted.itemsize >= min(x.dtype.itemsize, 4), "it rounds")
     y = b.cast(x, FLOAT32)
@@ -185,10 +205,12 @@ def _carried(b: Rewriter, node: Node, results: Replacement) -> list[Value]:
     ],
 )
 def integers_as_floats(b: Rewriter, node: Node) -> Replacement:
-    """Integers and booleans that float32 provably holds are computed in it."""
+    """Integers and booleans that the device's floats provably hold are computed in those."""
     data = _data_inputs(node)
-    require(data[0].dtype.kind in "iub" and all(map(_fits_float32, data)), "they may not fit")
-    require(node.op in _PICKING or _fits_float32(node.y), "the result may not fit")
+    require(
+        data[0].dtype.kind in "iub" and all(_fits_floats(b, x) for x in data), "they may not fit"
+    )
+    require(node.op in _PICKING or _fits_floats(b, node.y), "the result may not fit")
     require(node.op in _PICKING or node.y.dtype.itemsize >= 4, "the result may wrap")
     inputs = _converted(b, node, data, FLOAT32)
     if node.op in ("Div", "Mod"):
@@ -215,14 +237,22 @@ def narrow_integers(b: Rewriter, node: Node) -> Replacement:
     return _carried(b, node, b.like(node, *_converted(b, node, wide, INT32)))
 
 
-@rewrite(
-    "*",
-    phase="fallback",
-    examples=["float16 x[2,9] | y = Softplus(x)", "double +x[2,9] | y = Sqrt(x)"],
-)
+@rewrite("*", phase="fallback", examples=["float16 x[2,9] | y = Softplus(x)"])
 def compute_in_float32(b: Rewriter, node: Node) -> Replacement:
-    """A node on floats of another width computes in float32."""
-    data = [x for x in node.operands if x.dtype in FLOATS and x.dtype != FLOAT32]
+    """A node on 16-bit floats computes in float32."""
+    return _in_float32(b, node, FLOATS - {FLOAT32, FLOAT64})
+
+
+@rewrite("*", exactness="approximate", examples=["double +x[2,9] | y = Sqrt(x)"])
+def narrow_float64(b: Rewriter, node: Node) -> Replacement:
+    """A node on float64 computes in float32, which loses the detail of times and coordinates."""
+    require(any(x.dtype == FLOAT64 for x in node.operands), "it has no float64 input")
+    require(not b.accepts(node), "the target takes it as it is")
+    return _in_float32(b, node, {FLOAT64})
+
+
+def _in_float32(b: Rewriter, node: Node, dtypes: Collection[DType]) -> Replacement:
+    data = [x for x in node.operands if x.dtype in dtypes]
     require(data and node.op != "Cast" and node.op not in RANDOM, "it has no other floats")
     require(not node.bodies, "it has subgraphs")
     return _carried(b, node, b.like(node, *_converted(b, node, data, FLOAT32)))

@@ -190,6 +190,7 @@ def _simple_term(
     for axis, label in enumerate(labels):
         first = labels.index(label)
         if first != axis and x.shape[axis] > 1:
+            require(b.is_finite, "a value off the diagonal may be infinite or NaN")
             shape = [size if index in (first, axis) else 1 for index, size in enumerate(x.shape)]
             x = b.mul(x, np.eye(x.shape[axis], dtype=x.dtype).reshape(shape))
         if x.shape[axis] > 1 and (first != axis or label not in elsewhere):

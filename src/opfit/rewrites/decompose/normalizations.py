@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 
+from opfit.analysis.work import macs
 from opfit.ir import params
 from opfit.ir.graph import FLOAT32, Node, Value
-from opfit.rewrites.base import Rewriter, require, require_table, rewrite
+from opfit.rewrites.base import Replacement, Rewriter, require, require_table, rewrite
+from opfit.rewrites.decompose.norm_scaling import LEAST_NORMAL_HALF, scaled_root
 from opfit.rewrites.decompose.reductions import along
 from opfit.rewrites.fuse.layers import batch_norm_affine
 
@@ -18,11 +24,24 @@ def per_channel(b: Rewriter, parameter: Value, rank: int) -> Value:
     return b.reshape(parameter, [parameter.size] + [1] * (rank - 2))
 
 
-def _standardized(b: Rewriter, x: Value, axes: range, epsilon: float, centre: bool) -> Value:
-    if centre:
-        x = b.sub(x, b.op("ReduceMean", x, axes=tuple(axes)))
+class _Standardized(NamedTuple):
+    y: Value
+    mean: Value | None
+    deviation: Value
+
+
+def _standardized(
+    b: Rewriter, x: Value, axes: Sequence[int], epsilon: float, centre: bool
+) -> _Standardized:
+    """The mean comes off first: the mean of squares less the square of the mean would cancel."""
+    mean = b.op("ReduceMean", x, axes=tuple(axes)) if centre else None
+    x = b.sub(x, mean) if mean else x
+    if b.arithmetic.is_half:
+        scaled = scaled_root(b, x, axes, 1 / math.prod(x.shape[axis] for axis in axes), epsilon)
+        return _Standardized(scaled.normalized(b), mean, scaled.unscaled(b))
     mean_square = b.op("ReduceMean", b.mul(x, x), axes=tuple(axes))
-    return b.div(x, b.op("Sqrt", b.add(mean_square, epsilon)))
+    deviation = b.op("Sqrt", b.add(mean_square, epsilon))
+    return _Standardized(b.div(x, deviation), mean, deviation)
 
 
 @rewrite(
@@ -52,17 +71,35 @@ def batch_norm_as_affine(b: Rewriter, node: Node) -> Value:
     examples=[
         "x[2,3,8] #s[3,8] #c[8] | y = LayerNormalization<axis=1>(x, s, c)",
         "x[2,3,8] #s[8] | y = RMSNormalization(x, s)",
+        "x[2,3,8] #s[8] | y, mean, inverse = LayerNormalization(x, s)",
     ],
 )
-def layer_norm_spelled_out(b: Rewriter, node: Node) -> Value:
+def layer_norm_spelled_out(b: Rewriter, node: Node) -> Replacement:
     """LayerNormalization and RMSNormalization are means, a Sqrt and a Div."""
-    require(len(node.outputs) == 1, "the statistics are outputs too")
     x, scale, *bias = node.operands
     axes = range(params.axis(node), x.rank)
     wide = b.cast(x, np.promote_types(x.dtype, FLOAT32))  # Squares overflow 16 bits.
-    y = _standardized(b, wide, axes, node["epsilon"], centre=node.op == "LayerNormalization")
+    is_centred = node.op == "LayerNormalization"
+    y, mean, deviation = _standardized(b, wide, axes, node["epsilon"], is_centred)
     y = b.mul(b.carry(y, scale.dtype), scale)
-    return b.add(y, *bias) if bias else y
+    statistics = [mean, b.div(1, deviation)] if mean and node.outputs[1:] else []
+    others = (b.carry(new, old.dtype) for new, old in zip(statistics, node.outputs[1:]))
+    return [b.add(y, *bias) if bias else y, *others]
+
+
+@rewrite(
+    "MeanVarianceNormalization",
+    examples=["x[2,3,4,5] #w[3,3,1,1] | t = Conv(x, w) y = MeanVarianceNormalization(t)"],
+)
+def mean_variance_norm_spelled_out(b: Rewriter, node: Node) -> Value:
+    """MeanVarianceNormalization is two means, a Sqrt and a Div."""
+    source = node.x.producer
+    while source and source.activations and not macs(source):
+        source = source.activations[0].producer
+    # It has no epsilon, so what it makes of a flat image is its own kernel's rounding, amplified.
+    require(source, "it reads the model's input, which may be flat")
+    axes = sorted(axis % node.x.rank for axis in node["axes"])
+    return _standardized(b, node.x, axes, float(np.finfo(FLOAT32).tiny), centre=True).y
 
 
 @rewrite(
@@ -94,7 +131,7 @@ def instance_norm_spelled_out(b: Rewriter, node: Node, as_layer_norm: bool) -> V
         ones = np.ones(rows.shape[2], x.dtype)
         y = b.reshape(b.op("LayerNormalization", rows, ones, epsilon=node["epsilon"]), x.shape)
     else:
-        y = _standardized(b, x, range(2, x.rank), node["epsilon"], centre=True)
+        y = _standardized(b, x, range(2, x.rank), node["epsilon"], centre=True).y
     return b.add(b.mul(y, per_channel(b, scale, x.rank)), per_channel(b, bias, x.rank))
 
 
@@ -118,11 +155,17 @@ def group_norm_as_instance_norm(b: Rewriter, node: Node) -> Value:
 )
 def lp_norm_as_div(b: Rewriter, node: Node) -> Value:
     """LpNormalization is a Div by a norm, which is kept above zero."""
-    norm = b.op(f"ReduceL{node['p']}", node.x, axes=(params.axis(node),))
-    return b.div(node.x, b.clip(norm, float(np.finfo(node.x.dtype).tiny), None))
+    x, axes = node.x, (params.axis(node),)
+    if b.arithmetic.is_half and node["p"] == 2:
+        x, _, root = scaled_root(b, x, axes, 1, 0)
+        return b.div(x, b.clip(root, LEAST_NORMAL_HALF, None))
+    least = (
+        np.finfo(np.float16).smallest_subnormal if b.arithmetic.is_half else np.finfo(x.dtype).tiny
+    )
+    return b.div(x, b.clip(b.op(f"ReduceL{node['p']}", x, axes=axes), float(least), None))
 
 
-@rewrite("LRN", examples=["x[1,6,3,3] | y = LRN<size=3, alpha=0.5, beta=0.6>(x)"])
+@rewrite("LRN", finite_only=True, examples=["x[1,6,3,3] | y = LRN<size=3, alpha=0.5, beta=0.6>(x)"])
 def lrn_as_product(b: Rewriter, node: Node) -> Value:
     """LRN sums squares over neighbouring channels with a band matrix."""
     x, size = node.x, node["size"]
@@ -130,7 +173,10 @@ def lrn_as_product(b: Rewriter, node: Node) -> Value:
     require_table(channels * channels)
     offset = np.subtract.outer(np.arange(channels), np.arange(channels))
     band = (offset >= -((size - 1) // 2)) & (offset <= size // 2)
-    energy = along(b, b.mul(x, x), 1, b.constant(band * node["alpha"] / size, x.dtype))
+    weight = node["alpha"] / size
+    factor = math.sqrt(abs(weight)) or 1 if b.arithmetic.is_half else 1  # Keeps the squares small.
+    small = b.mul(x, factor)
+    energy = along(b, b.mul(small, small), 1, b.constant(band * weight / factor**2, x.dtype))
     return b.mul(x, b.op("Pow", b.add(energy, node["bias"]), -node["beta"]))
 
 
@@ -138,10 +184,12 @@ def lrn_as_product(b: Rewriter, node: Node) -> Value:
 def lrn_as_pool(b: Rewriter, node: Node) -> Value:
     """LRN averages squares with a pool that slides along the channels."""
     x, size = node.x, node["size"]
-    squares = b.reshape(b.mul(x, x), (1, *x.shape[:2], -1))
+    require(node["alpha"] >= 0, "alpha is negative")
+    small = b.mul(x, math.sqrt(node["alpha"]))  # Before squaring, which would overflow float16.
+    squares = b.reshape(b.mul(small, small), (1, *x.shape[:2], -1))
     pads = ((size - 1) // 2, 0, size // 2, 0)
     mean = b.op("AveragePool", squares, kernel_shape=(size, 1), pads=pads, count_include_pad=1)
-    base = b.add(b.mul(b.reshape(mean, x.shape), node["alpha"]), node["bias"])
+    base = b.add(b.reshape(mean, x.shape), node["bias"])
     return b.mul(x, b.op("Pow", base, -node["beta"]))
 
 

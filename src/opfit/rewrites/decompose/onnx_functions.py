@@ -13,6 +13,11 @@ from opfit.ir.schemas import OPSET, RANDOM, schema
 from opfit.ir.serialize import single_node_model
 from opfit.rewrites.base import Declined, Replacement, Rewriter, require, rewrite
 
+_UNSTABLE = (
+    *("GroupNormalization", "LayerNormalization", "MeanVarianceNormalization", "RMSNormalization"),
+    *("Mish", "ReduceL2", "ReduceLogSumExp", "Softplus"),
+)
+
 
 @rewrite(
     "Attention",
@@ -25,12 +30,13 @@ def open_attention(b: Rewriter, node: Node) -> Replacement:
     return onnx_definition.build(b, node)
 
 
-@rewrite("*", phase="fallback", examples=["x[2,3,4,5] | y = MeanVarianceNormalization(x)"])
+@rewrite("*", phase="fallback", examples=["x[2,9] | y = Softsign(x)"])
 def onnx_definition(b: Rewriter, node: Node) -> Replacement:
     """A composite operator is the function body that ONNX defines it by."""
     defined: Any = schema(node.op)  # Its type stub lacks the function bodies.
     if defined is None or not (defined.has_function or defined.has_context_dependent_function):
         raise Declined("ONNX gives it no body")
+    require(node.op not in _UNSTABLE, "its body cancels or overflows where the operator does not")
     require(node.op not in RANDOM and not node.bodies, "it is random, or has subgraphs")
     model = single_node_model(node.op, node.inputs, node.attrs, len(node.outputs), lambda _: False)
     call = model.graph.node[0]

@@ -93,7 +93,10 @@ def _clipped(b: Rewriter, activation: _Activation, limit: float | None) -> _Acti
 
 @rewrite(
     *_GATES,
+    finite_only=True,
     examples=[
+        "x[3,2,4] #w[1,9,4] #r[1,9,3] int32 n=[0,2] h[1,2,3] | "
+        'y, last = GRU<hidden_size=3>(x, w, r, "", n, h)',
         "x[3,2,4] #w[2,12,4] #r[2,12,3] #c[2,24] h[2,2,3] s[2,2,3] #p[2,9] | y, last, cell = "
         'LSTM<hidden_size=3, direction="bidirectional">(x, w, r, c, "", h, s, p)',
         "x[3,2,4] #w[1,9,4] #r[1,9,3] #c[1,18] | y, h = GRU<hidden_size=3, clip=1.0>(x, w, r, c)",
@@ -133,7 +136,7 @@ def unroll_recurrence(b: Rewriter, node: Node) -> Replacement:
             [b.transpose(w, (1, 0)) for w in by_gate(v)] for v in node.operands[1:3]
         )
         biases = by_gate(node.input(3))
-        late_bias = biases.pop() if biases and node["linear_before_reset"] else None
+        late_bias = biases.pop() if biases and node.get("linear_before_reset") else None
         gates = _GATES[node.op]
         fed = [b.op("MatMul", x, w) for w in weights]
         for gate in range(gates * bool(biases)):
@@ -161,6 +164,8 @@ def unroll_recurrence(b: Rewriter, node: Node) -> Replacement:
         sequences.append(
             b.concat([b.reshape(hidden[t], (1, 1, batch, size)) for t in range(steps)], 0)
         )
+        if active:  # An empty sequence ends in zeros, not in the state that it began with.
+            state = [b.mul(b.reshape(b.slice(active, 0, 0, 1), (batch, 1)), part) for part in state]
         finals.append([b.reshape(value, (1, batch, size)) for value in state])
     y = b.concat(sequences, 1)
     states = [
@@ -174,6 +179,6 @@ def _active_steps(b: Rewriter, node: Node, steps: int) -> Value | None:
     lengths = node.input(4)
     if lengths is None or (lengths.constant and (lengths.data == steps).all()):
         return None
-    require(not lengths.constant or lengths.data.all(), "a sequence is empty")
+    require(lengths.constant or b.holds_integers(steps, node.x.dtype), "the floats cannot count so")
     times = np.arange(steps, dtype=node.x.dtype).reshape(-1, 1)
     return b.clip(b.sub(b.cast(lengths, node.x.dtype), times), 0, 1)

@@ -6,14 +6,15 @@ import math
 
 import numpy as np
 
-from opfit.analysis.finite import is_finite
 from opfit.ir import params
 from opfit.ir.graph import INT64, Node, Value
 from opfit.ir.schemas import REDUCTIONS
 from opfit.rewrites.base import Rewriter, require, require_float, require_table, rewrite
+from opfit.rewrites.decompose.norm_scaling import scaled_root
 from opfit.rewrites.layout.layouts import Layout, by_role, enter, leave, stored_layout
 
 _X = "x[2,3,4,5] | y = "
+_SUMMED_IN_HALF = 64
 
 
 def _count(node: Node) -> int:
@@ -62,8 +63,12 @@ def reduce_by_sum(b: Rewriter, node: Node) -> Value:
             return b.op("Log", _reduce(b, "ReduceSum", x, node))
         case "ReduceLogSumExp":
             peak = _reduce(b, "ReduceMax", x, node)
+            if not b.is_finite:  # A row of nothing but -inf must not have -inf taken off.
+                peak = b.clip(peak, -b.largest(x.dtype), b.largest(x.dtype))
             shifted = b.op("Exp", b.sub(x, b.reshape(peak, params.kept_shape(node))))
             return b.add(b.op("Log", _reduce(b, "ReduceSum", shifted, node)), peak)
+        case "ReduceL2" if b.arithmetic.is_half and (axes := params.reduced_axes(node)):
+            return b.reshape(scaled_root(b, x, axes, 1, 0).unscaled(b), node.y.shape)
     squares = _reduce(b, "ReduceSum", b.mul(x, x), node)
     return b.op("Sqrt", squares) if node.op == "ReduceL2" else squares
 
@@ -77,7 +82,11 @@ def sum_or_mean(b: Rewriter, node: Node) -> Value:
     """A sum is a mean times the count, and the other way about."""
     require_float(node.x)
     other, power = ("ReduceMean", 1) if node.op == "ReduceSum" else ("ReduceSum", -1)
-    return b.mul(_reduce(b, other, node.x, node), _count(node) ** power)
+    x, factor = node.x, _count(node) ** power
+    if b.arithmetic.is_half and factor < 1 / _SUMMED_IN_HALF:  # The sum could overflow.
+        x, factor = b.mul(x, factor * _SUMMED_IN_HALF), 1 / _SUMMED_IN_HALF
+    require(factor <= b.largest(x.dtype), "the floats cannot hold the count")
+    return b.mul(_reduce(b, other, x, node), factor)
 
 
 @rewrite("ReduceMin", "ArgMin", exactness="exact", examples=[_X + "ArgMin<axis=1>(x)"])
@@ -116,7 +125,7 @@ def _kept_and_reduced(node: Node) -> tuple[Layout, Layout]:
 def reduce_as_pool(b: Rewriter, node: Node) -> Value:
     """A mean or maximum is a global pool."""
     require_float(node.x)
-    require(node.op == "ReduceMean" or is_finite(node.x), "a pool of -inf gives the lowest float")
+    require(node.op == "ReduceMean" or b.is_finite, "a pool of -inf gives the lowest float")
     kept, reduced = _kept_and_reduced(node)
     layout = ((), sum(kept, ()), sum(reduced[:-1], ()), sum(reduced[-1:], ()))
     pool = "GlobalAveragePool" if node.op == "ReduceMean" else "GlobalMaxPool"
@@ -186,14 +195,15 @@ def _first_peak_rank(b: Rewriter, x: Value, axis: int, last: bool) -> tuple[Valu
     "Hardmax",
     exactness="exact",
     phase="fallback",
+    finite_only=True,
     examples=["x[3,9] | t = Floor(x) y = ArgMax<axis=1>(t)", _X + "Hardmax<axis=2>(x)"],
 )
 def arg_max_by_comparison(b: Rewriter, node: Node) -> Value:
     """The place of a maximum is found by comparing each cell with it."""
     require_float(node.x)
-    axis, last = params.axis(node), bool(node["select_last_index"])
+    axis, last = params.axis(node), bool(node.get("select_last_index"))
     size = node.x.shape[axis]
-    require(size <= 2 ** np.finfo(node.x.dtype).nmant, "the floats cannot hold the index")
+    require(b.holds_integers(size, node.x.dtype), "the floats cannot hold the index")
     ranks, best = _first_peak_rank(b, node.x, axis, last)
     if node.op == "Hardmax":
         return b.op("Relu", b.sub(1, b.op("Abs", b.sub(ranks, best))))
@@ -201,7 +211,7 @@ def arg_max_by_comparison(b: Rewriter, node: Node) -> Value:
     return b.carry(b.reshape(index, node.y.shape), INT64)
 
 
-@rewrite("CumSum", examples=[_X + "CumSum<axis=2, reverse=1, exclusive=1>(x)"])
+@rewrite("CumSum", finite_only=True, examples=[_X + "CumSum<axis=2, reverse=1, exclusive=1>(x)"])
 def cumulative_sum_as_product(b: Rewriter, node: Node) -> Value:
     """CumSum is a product with a triangle of ones."""
     require_float(node.x)

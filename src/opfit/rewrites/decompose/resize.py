@@ -161,7 +161,7 @@ def _weighted(b: Rewriter, x: Value, axis: int, weights: Array) -> Value:
     return b.mul(x, b.constant(weights.reshape([-1] + [1] * (x.rank - 1 - axis)), x.dtype))
 
 
-@rewrite("Resize", examples=[_ALIGNED, _CUBIC, _X + "Resize<sizes=[1,2,3,7]>(x)"])
+@rewrite("Resize", finite_only=True, examples=[_ALIGNED, _CUBIC, _X + "Resize<sizes=[1,2,3,7]>(x)"])
 def resize_as_gathers(b: Rewriter, node: Node) -> Value:
     """A Resize is, axis by axis, a weighted sum of a few Gathers."""
     y = node.x
@@ -176,7 +176,7 @@ def resize_as_gathers(b: Rewriter, node: Node) -> Value:
     return y
 
 
-@rewrite("Resize", examples=[_ALIGNED])
+@rewrite("Resize", finite_only=True, examples=[_ALIGNED])
 def resize_by_nearest(b: Rewriter, node: Node) -> Value:
     """An enlargement by whole factors is a weighted sum of nearest ones of the shifted input."""
     require(node["mode"] != "nearest", "it is nearest")
@@ -199,7 +199,11 @@ def resize_by_nearest(b: Rewriter, node: Node) -> Value:
     return y
 
 
-@rewrite("Resize", examples=[_CUBIC, _X + 'Resize<sizes=[1,2,2,2], mode="linear", antialias=1>(x)'])
+@rewrite(
+    "Resize",
+    finite_only=True,
+    examples=[_CUBIC, _X + 'Resize<sizes=[1,2,2,2], mode="linear", antialias=1>(x)'],
+)
 def resize_as_products(b: Rewriter, node: Node) -> Value:
     """A Resize is a product with a constant matrix on each axis."""
     require_float(node.x)

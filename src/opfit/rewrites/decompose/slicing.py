@@ -6,7 +6,6 @@ import math
 
 import numpy as np
 
-from opfit.analysis.finite import is_finite
 from opfit.ir import params
 from opfit.ir.graph import Array, Node, Value
 from opfit.rewrites.base import (
@@ -91,7 +90,7 @@ def stride_by_reshape(b: Rewriter, node: Node) -> Value:
 def stride_as_pool(b: Rewriter, node: Node) -> Value:
     """A Slice with steps on an image is a MaxPool of one cell, with strides."""
     require_float(node.x)
-    require(is_finite(node.x), "a pool of -inf gives the lowest float")
+    require(b.is_finite, "a pool of -inf gives the lowest float")
     taken = params.slices(node)
     steps = [taken[axis].step if axis in taken else 1 for axis in range(node.x.rank)]
     require(len(steps) == 4 and steps[:2] == [1, 1] and min(steps) > 0, "it is not spatial")
@@ -240,7 +239,7 @@ def blocks_depth_first(b: Rewriter, node: Node) -> Value:
     return b.like(node, b.op("Gather", node.x, order, axis=1), mode=None)[0]
 
 
-@rewrite("SpaceToDepth", examples=[_X + "SpaceToDepth<blocksize=2>(x)"])
+@rewrite("SpaceToDepth", finite_only=True, examples=[_X + "SpaceToDepth<blocksize=2>(x)"])
 def blocks_as_conv(b: Rewriter, node: Node) -> Value:
     """SpaceToDepth is a strided convolution whose weights pick one cell each."""
     require_float(node.x)

@@ -116,8 +116,10 @@ def tan_as_ratio(b: Rewriter, node: Node) -> Value:
 @rewrite("Atan", examples=["x[2,9] #c=9.0 | t = Mul(x, c) y = Atan(t)"])
 def atan_as_polynomial(b: Rewriter, node: Node) -> Value:
     """Atan is twice a polynomial in the tangent of half the angle, within 4e-7."""
-    scale = b.clip(b.op("Abs", node.x), 1, None)  # Keeps the square from overflowing.
-    sine, cosine = b.div(node.x, scale), b.div(1, scale)
+    largest = b.largest(node.x.dtype)
+    x = node.x if b.is_finite else b.clip(node.x, -largest, largest)  # As of y / x, where x is 0.
+    scale = b.clip(b.op("Abs", x), 1, None)  # Keeps the square from overflowing.
+    sine, cosine = b.div(x, scale), b.div(1, scale)
     length = b.op("Sqrt", b.add(b.mul(sine, sine), b.mul(cosine, cosine)))
     return _odd_polynomial(b, b.div(sine, b.add(cosine, length)), [2 * c for c in _ATAN])
 

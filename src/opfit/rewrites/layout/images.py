@@ -42,7 +42,7 @@ def lift_to_2d(b: Rewriter, node: Node) -> Value:
         (0, window.pads[0], 0, window.pads[1]),
     )
     changes: dict[str, Any] = lifted.attributes()
-    if node["output_padding"]:
+    if node.get("output_padding"):
         changes["output_padding"] = (0, *node["output_padding"])
     inputs = [b.reshape(v, (*v.shape[:2], 1, -1)) if v.rank == 3 else v for v in node.operands]
     return b.reshape(b.like(node, *inputs, **changes)[0], node.y.shape)

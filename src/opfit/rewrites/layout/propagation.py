@@ -8,9 +8,9 @@ from typing import Any
 from opfit.ir import params
 from opfit.ir.graph import Node, Value
 from opfit.ir.opsets import SOFTMAXES
-from opfit.ir.schemas import ELEMENTWISE, REDUCTIONS
-from opfit.ir.views import trace
-from opfit.rewrites.base import Replacement, Rewriter, require, rewrite
+from opfit.ir.schemas import ELEMENTWISE, REDUCTIONS, RESHAPES
+from opfit.ir.views import trace, view_of
+from opfit.rewrites.base import Declined, Replacement, Rewriter, require, rewrite
 from opfit.rewrites.layout.layouts import (
     Atom,
     Layout,
@@ -25,6 +25,20 @@ from opfit.rewrites.layout.layouts import (
 
 _QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 _SHUFFLED = "x[2,3,4,5] | t = Transpose<perm=[2,0,3,1]>(x) r = Reshape<shape=[2,2,2,15]>(t) "
+
+
+@rewrite(
+    RESHAPES,
+    "Transpose",
+    phase="layout",
+    exactness="exact",
+    examples=["x[2,1,3] | y = Transpose<perm=[1,0,2]>(x)"],
+)
+def lay_out_views(b: Rewriter, node: Node) -> Value:
+    """Reshapes and Transposes are merged, cancelled, or split into lower ranks."""
+    if (view := view_of(node)) is None:
+        raise Declined("the tensor is empty")
+    return b.view(node.x, view)
 
 
 def _latest_first(values: Iterable[Value]) -> list[Value]:

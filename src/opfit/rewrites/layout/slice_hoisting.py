@@ -7,6 +7,7 @@ import math
 from collections.abc import Container, Sequence
 from typing import TypeAlias
 
+from opfit.analysis.work import has_weights
 from opfit.ir import params
 from opfit.ir.graph import Graph, Node, Value
 from opfit.ir.schemas import ELEMENTWISE, RESHAPES
@@ -44,10 +45,6 @@ def exclusive_region(graph: Graph, roots: Sequence[Node]) -> set[Node]:
                 if not has_weights(node):
                     frontier.append(node)
     return region.difference(roots)
-
-
-def has_weights(node: Node) -> bool:
-    return node.op in _WEIGHTED and bool(node.operands[1].constant)
 
 
 class SliceHoister:

@@ -7,11 +7,9 @@ from collections.abc import Collection, Sequence
 from opfit.ir.builder import rebuild
 from opfit.ir.graph import BFLOAT16, FLOAT16, FLOAT32, Graph, Node, Value
 from opfit.ir.schemas import RANDOM, schema
-from opfit.rewrites.base import Rewriter, region_rewrite
+from opfit.rewrites.base import Rewriter
 
-WIDEN_FLOATS = region_rewrite(
-    "widen-floats", "A model that mixes 16-bit floats with float32 computes in float32 throughout."
-)
+WIDEN_FLOATS = "widen-floats"
 NARROW_FLOATS = (FLOAT16, BFLOAT16)
 
 
@@ -32,7 +30,7 @@ def widen_floats(graph: Graph, kept: Collection[Node]) -> Graph:
         is_narrow = any(x.dtype in NARROW_FLOATS for x in (*node.operands, *node.outputs))
         if old in kept or not is_plain or not is_narrow or node.y.constant:
             return None
-        b.origin = node.origin.through(WIDEN_FLOATS.name)
+        b.origin = node.origin.through(WIDEN_FLOATS)
         inputs = [widened(x) for x in node.inputs]
         if node.op == "Cast" and inputs[0] and node.y.dtype in (*NARROW_FLOATS, FLOAT32):
             results: Sequence[Value] = [b.cast(inputs[0], FLOAT32)]

@@ -1,27 +1,38 @@
-"""Single nodes for idioms, and the names of the other edits that span whole regions."""
+"""Fusing a spelled-out function into one node, so that it is lowered from one form."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 
-from opfit.analysis.idioms import Idiom
-from opfit.ir.graph import Value
-from opfit.rewrites.base import Rewriter, region_rewrite
+from opfit.analysis.idioms import Idiom, find_idioms
+from opfit.ir.builder import Builder, rebuild
+from opfit.ir.graph import Graph, Node, Origin, Value
 
-RAISE_IDIOMS = region_rewrite(
-    "raise-idioms", "Spelled-out LayerNorm, RMSNorm, L2 norm, GELU and HardSwish become one node."
-)
-SPLIT_PROJECTIONS = region_rewrite(
-    "split-projections", "A layer whose output is only cut up becomes one layer for each part."
-)
-LAY_OUT_VIEWS = region_rewrite(
-    "lay-out-views",
-    "Reshapes and Transposes are merged, cancelled, or split into lower ranks.",
-    "exact",
-)
+FUSE_IDIOMS = "raise-idioms"
 
 
-def raised(b: Rewriter, idiom: Idiom, x: Value) -> Value | None:
+def fuse_idioms(graph: Graph, worth_fusing: Callable[[Idiom, Node], bool]) -> Graph:
+    idioms = {idiom.y: idiom for idiom in find_idioms(graph)}
+    if not idioms:
+        return graph
+    new: dict[Value, Value] = {}
+
+    def edit(old: Node, _: Node) -> Sequence[Value] | None:
+        idiom = idioms.get(old.y)
+        if idiom is None:
+            return None
+        b = Builder()
+        names = (name for member in reversed(idiom.nodes) for name in member.origin.nodes)
+        b.origin = Origin(tuple(dict.fromkeys(names)), (FUSE_IDIOMS,))
+        y = _fused(b, idiom, new.get(idiom.x, idiom.x))
+        return [y] if y and y.producer and worth_fusing(idiom, y.producer) else None
+
+    return rebuild(graph, edit, new)
+
+
+def _fused(b: Builder, idiom: Idiom, x: Value) -> Value | None:
     """The idiom as one node on `x`, if ONNX has such a node."""
     if not x.static:
         return None

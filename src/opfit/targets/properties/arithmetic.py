@@ -75,7 +75,7 @@ def matrix_product(node: Node) -> bool | None:
 def default_activations(node: Node) -> bool:
     given = tuple(name.lower() for name in node.attrs.get("activations", ()))
     default = _GATES.get(node.op, ())
-    tuned = node["activation_alpha"] or node["activation_beta"]
+    tuned = node.get("activation_alpha") or node.get("activation_beta")
     return given in ((), default, default * 2) and not isinstance(tuned, tuple)
 
 

@@ -91,7 +91,7 @@ def takes_whole_axis(node: Node) -> bool:
 def perm(node: Node) -> tuple[int, ...]:
     if node.op != "Transpose":
         return ()
-    return node["perm"] or tuple(reversed(range(rank(node.x))))
+    return node.get("perm") or tuple(reversed(range(rank(node.x))))
 
 
 @reads

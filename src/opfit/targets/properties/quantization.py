@@ -72,7 +72,7 @@ def input_granularity(node: Node) -> str | None:
 @reads
 def weight_granularity(node: Node) -> str | None:
     stored = _stored(node, 1)
-    output_axis = {"Conv": 0, "ConvTranspose": 1}.get(node.op, 0 if node["transB"] else -1)
+    output_axis = {"Conv": 0, "ConvTranspose": 1}.get(node.op, 0 if node.get("transB") else -1)
     return _granularity(stored, output_axis) if stored else None
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
-from opfit.analysis.shape_arithmetic import is_pending
 from opfit.ir.graph import Node, Value
 from opfit.ir.schemas import PARAMETERS, schema
 from opfit.targets.schema import Scalar
@@ -63,13 +62,13 @@ def attribute(node: Node, name: str) -> Any:
     """An attribute or a constant parameter, as given or else by default."""
     for parameter, value in zip(PARAMETERS.get(node.op, ()), node.inputs[1:]):
         if value and parameter == name:
-            raise Open if is_pending(value) else Live
-    value = node[name]
+            raise Open if value.folds_once_pinned else Live
+    value = node.get(name)
     return value if isinstance(value, Scalar | tuple) else None
 
 
 def is_constant(*values: Value | None) -> bool:
     live = [value for value in values if value and not value.constant]
-    if live and all(map(is_pending, live)):
+    if live and all(value.folds_once_pinned for value in live):
         raise Open
     return not live

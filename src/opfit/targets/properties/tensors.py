@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from opfit.analysis.bounds import bounds
-from opfit.analysis.shape_arithmetic import is_pending
 from opfit.ir.graph import INT64, OPAQUE, Node, Value
 from opfit.ir.schemas import COMPARISONS, PARAMETERS
 from opfit.ir.types import type_name
@@ -50,7 +49,7 @@ def second_input(node: Node) -> Value | None:
 
 def _activations(node: Node) -> list[Value]:
     values = (*data_inputs(node), *node.outputs)
-    return [value for value in values if not (value.constant or is_pending(value))]
+    return [value for value in values if not (value.constant or value.folds_once_pinned)]
 
 
 @reads_any
@@ -60,24 +59,13 @@ def operator(node: Node) -> str:
 
 
 @reads_any
-def idiom(node: Node) -> str:
-    return node.idiom or "none"
-
-
-@reads
-def follows_idiom(node: Node) -> str:
-    producer = node.operands[-1].producer
-    return idiom(producer) if producer and producer.idiom != node.idiom else "none"
-
-
-@reads_any
 def inputs(node: Node) -> int:
     return len(node.operands)
 
 
 @reads_any
 def live_inputs(node: Node) -> bool:
-    return not any(value.constant or is_pending(value) for value in node.operands)
+    return not any(value.constant or value.folds_once_pinned for value in node.operands)
 
 
 @reads_any

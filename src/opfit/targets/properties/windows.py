@@ -32,7 +32,7 @@ def _spatial_shape(node: Node) -> tuple[int, ...]:
 def kernel(node: Node) -> tuple[int, ...]:
     if node.op in GLOBAL_POOLS:
         return _spatial_shape(node)
-    return tuple(node["kernel_shape"] or _weight_kernel(node))
+    return tuple(node.get("kernel_shape") or _weight_kernel(node))
 
 
 @reads
@@ -42,12 +42,12 @@ def spatial_rank(node: Node) -> int:
 
 @reads
 def strides(node: Node) -> tuple[int, ...]:
-    return node["strides"] or (1,)
+    return node.get("strides") or (1,)
 
 
 @reads
 def dilations(node: Node) -> tuple[int, ...]:
-    return node["dilations"] or (1,)
+    return node.get("dilations") or (1,)
 
 
 @reads
@@ -58,13 +58,13 @@ def dilated(node: Node) -> bool:
 @reads
 def dilated_kernel(node: Node) -> tuple[int, ...]:
     sizes = kernel(node)
-    return params.Window(sizes, (), node["dilations"] or (1,) * len(sizes), ()).spans
+    return params.Window(sizes, (), node.get("dilations") or (1,) * len(sizes), ()).spans
 
 
 def _pads(node: Node) -> list[tuple[int, int]]:
     """What is added before and after each spatial axis, or nothing if there is no padding."""
-    pads = node["pads"] or ()
-    if node["auto_pad"] in ("SAME_UPPER", "SAME_LOWER"):
+    pads = node.get("pads") or ()
+    if node.get("auto_pad") in ("SAME_UPPER", "SAME_LOWER"):
         if set(strides(node)) == {1}:  # Then the padding does not hang on the sizes.
             return [((span - 1) // 2, span // 2) for span in dilated_kernel(node)]
         _spatial_shape(node)
@@ -85,7 +85,7 @@ def centred_padding(node: Node) -> bool:
 
 @reads
 def overhangs(node: Node) -> bool:
-    if not node["ceil_mode"]:
+    if not node.get("ceil_mode"):
         return False
     sizes, window = _spatial_shape(node), params.window(node)
     axes = zip(sizes, window.pads, window.pads[len(sizes) :], window.spans, window.strides)
@@ -102,7 +102,7 @@ def grouping(node: Node) -> str | None:
     """Depthwise means one input channel in each group."""
     if node.op not in _CONVOLUTIONS:
         return None
-    groups = node["group"]
+    groups = node.get("group")
     if groups == 1:
         return "dense"
     if node.op == "ConvTranspose":

@@ -1,43 +1,23 @@
-"""Edits of whole regions, which need to see who reads what."""
+"""Splitting layers at their weights, by head or by the parts that their readers take."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from opfit.analysis.idioms import Idiom, find_idioms
+from opfit.analysis.work import has_weights
 from opfit.ir.builder import rebuild
 from opfit.ir.graph import Graph, Node, Origin, Value
 from opfit.rewrites.base import Declined, Rewriter
 from opfit.rewrites.layout.slice_hoisting import (
     SliceHoister,
     exclusive_region,
-    has_weights,
     matrix_by_matrix,
     product_for_each_head,
     taken_by,
 )
-from opfit.rewrites.passes.idioms import RAISE_IDIOMS, SPLIT_PROJECTIONS, raised
 
-
-def raise_idioms(graph: Graph, worth_raising: Callable[[Idiom, Node], bool]) -> Graph:
-    """Turn spelled-out functions into single nodes, so that each is lowered from one form."""
-    idioms = {idiom.y: idiom for idiom in find_idioms(graph)}
-    if not idioms:
-        return graph
-    new: dict[Value, Value] = {}
-
-    def edit(old: Node, _: Node) -> Sequence[Value] | None:
-        idiom = idioms.get(old.y)
-        if idiom is None:
-            return None
-        b = Rewriter()
-        names = (name for member in reversed(idiom.nodes) for name in member.origin.nodes)
-        b.origin = Origin(tuple(dict.fromkeys(names)), (RAISE_IDIOMS.name,))
-        y = raised(b, idiom, new.get(idiom.x, idiom.x))
-        return [y] if y and y.producer and worth_raising(idiom, y.producer) else None
-
-    return rebuild(graph, edit, new)
+SPLIT_PROJECTIONS = "split-projections"
 
 
 def split_heads(graph: Graph, needs_split: Callable[[Node], bool], kept: Collection[Node]) -> Graph:
@@ -72,7 +52,7 @@ def split_projections(
     def split(node: Node, hoister: SliceHoister, _: Rewriter) -> Sequence[Value]:
         return [hoister.part(node.x, taken_by(node, y)) for y in node.outputs]
 
-    return _narrow(graph, regions, SPLIT_PROJECTIONS.name, split)
+    return _narrow(graph, regions, SPLIT_PROJECTIONS, split)
 
 
 def _is_cut(node: Node) -> bool:
@@ -84,7 +64,7 @@ def _splits_cleanly(readers: Sequence[Node], region: set[Node]) -> bool:
     if sum(y.size for node in readers for y in node.outputs) > readers[0].x.size:
         return False
     b = Rewriter()
-    b.origin = Origin(rewrites=(SPLIT_PROJECTIONS.name,))
+    b.origin = Origin(rewrites=(SPLIT_PROJECTIONS,))
     hoister = SliceHoister(b, region)
     try:
         for node in readers:

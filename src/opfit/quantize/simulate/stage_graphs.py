@@ -2,30 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+from opfit.ir.builder import clone, rebuild
 from opfit.ir.graph import FLOAT32, FLOATS, Constant, Graph, Node, Origin, Value
 from opfit.ir.types import code_of
 
 
 def detach(graph: Graph) -> Graph:
     """A copy that computes in float32, in which each value bears its name in the stage's file."""
-    names = graph.names
-    new: dict[Value | None, Any] = {None: None}
+    values, _ = clone(graph, lambda value: _widened(value, graph.names[value]))
     inputs = {name: value.twin(name) for name, value in graph.inputs.items()}
-    for value, given in zip(graph.inputs.values(), inputs.values()):
-        new[value] = _cast(given, _widened(given, given.name))
-    for node in graph.nodes:
-        for value in node.operands:
-            if value not in new:
-                new[value] = _widened(value, names[value])
-        outputs = [_widened(value, names[value]) for value in node.outputs]
-        attrs = {**node.attrs, "to": code_of(outputs[0].dtype)} if node.op == "Cast" else node.attrs
-        copy = Node(node.op, [new[value] for value in node.inputs], attrs, outputs, node.origin)
-        copy.idiom = node.idiom
-        new.update(zip(node.outputs, outputs))
-    results = {name: _cast(new.get(v, v), v.twin(name)) for name, v in graph.outputs.items()}
+    wide = {
+        values[old]: _cast(inputs[name], values[old].twin()) for name, old in graph.inputs.items()
+    }
+    copy = rebuild(
+        graph.with_outputs({k: values[y] for k, y in graph.outputs.items()}), _keep, wide
+    )
+    results = {name: _cast(y, graph.outputs[name].twin(name)) for name, y in copy.outputs.items()}
     return Graph(inputs, results, graph.domains)
+
+
+def _keep(*_: Node) -> None:
+    return None
 
 
 def _widened(value: Value, name: str) -> Value:

@@ -1,0 +1,78 @@
+"""What the legalizer may leave in an accelerator stage, and what each such node costs."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from opfit.analysis.idioms import NO_ROLE, IdiomRole, idiom_roles
+from opfit.analysis.work import macs
+from opfit.cost.model import COSTS
+from opfit.ir.graph import Graph, Node
+from opfit.ir.opsets import NotInOpset, export_node
+from opfit.targets.legality import Assessment, LegalityChecker
+
+_QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
+
+
+class Quote(NamedTuple):
+    time: float
+    macs: int
+    settled: bool
+    """Nothing is to be gained by rewriting the node."""
+
+
+@dataclass(frozen=True, slots=True)
+class ConversionTarget:
+    checker: LegalityChecker
+    users_ops: Collection[str] = ()
+    """An operator that only the vendor's importer knows may stay, but is never brought in."""
+
+    def quote(self, node: Node, role: IdiomRole = NO_ROLE, is_new: bool = False) -> Quote | None:
+        """None if no accelerator stage may hold the node."""
+        return self._quote(node, self.checker.assess(node, role), is_new) if node.static else None
+
+    def quote_graph(self, graph: Graph) -> dict[Node, Quote | None]:
+        found = self.checker.assess_graph(graph)
+        return {n: self._quote(n, found[n], False) if n.static else None for n in graph.nodes}
+
+    def accepts(self, node: Node, role: IdiomRole = NO_ROLE) -> bool:
+        """Whether the target takes a node with no reservation."""
+        quote = self.quote(node, role)
+        return quote is not None and quote.settled
+
+    def accepts_in(self, graph: Graph, node: Node) -> bool:
+        return self.accepts(node, idiom_roles(graph).get(node, NO_ROLE))
+
+    def refusal(self, node: Node, assessment: Assessment) -> str | None:
+        """Why the target does not take a node, or None if it does."""
+        if not assessment.is_legal:
+            return next(v.rule for v in assessment.violations if v.verdict == assessment.verdict)
+        lacking = self._lacking_in_opset(node)
+        return lacking and f"It cannot be written for the target: {lacking}."
+
+    def _quote(self, node: Node, found: Assessment, is_new: bool) -> Quote | None:
+        if not found.is_legal or self._lacking_in_opset(node):
+            return None
+        if found.translated and (is_new or node.op not in (*self.users_ops, *_QUANTIZERS)):
+            return None
+        work = macs(node)
+        is_flagged = found.verdict != "ok" and not found.leave
+        misses_engine = work > 0 and found.slowdown > 1 and not found.leave
+        # A slow engine's time is in its slowdown. Any other flag is a risk on top of the time.
+        is_risky = found.verdict == "risky" or misses_engine or (is_flagged and found.slowdown == 1)
+        time = COSTS.node(node, found.slowdown, is_risky)
+        return Quote(time, work, not (is_flagged or misses_engine))
+
+    def _lacking_in_opset(self, node: Node) -> str | None:
+        opset = self.checker.target.max_opset
+        try:
+            export_node(node.op, node.explicit_inputs, node.attrs, len(node.outputs), opset)
+        except NotInOpset as error:
+            return str(error)
+        for inner in (each for body in node.bodies for each in body.graph.nodes):
+            lacking = self._lacking_in_opset(inner) if inner.static else "a shape in it is open"
+            if lacking:
+                return lacking
+        return None

@@ -1,0 +1,96 @@
+"""Measuring the stages in the device's arithmetic, and what to try when they miss the floor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from opfit.analysis.work import macs
+from opfit.errors import OpfitError
+from opfit.evaluate.outputs import light_tail
+from opfit.evaluate.state import States
+from opfit.ir.graph import Graph
+from opfit.pipeline.driver import Compiled, Job, Retry
+from opfit.quantize.config import Tensors
+from opfit.quantize.narrow_floats import measure_unquantized, overflowing
+from opfit.session import RunError
+from opfit.verify.outputs import has_nan
+from opfit.verify.verifier import Verifier
+
+_UNQUANTIZED_SAMPLES = 4
+_STATE_REASON = "It updates a state that drifts in the device's precision."
+
+
+def with_accuracy(job: Job, compiled: Compiled, verifier: Verifier | None) -> Compiled:
+    stages, config = compiled.placed.stages, compiled.context.quantization
+    if config:
+        from opfit.quantize.driver import quantize  # Late: a float run never loads the quantizer.
+
+        return replace(compiled, quantized=quantize(stages, compiled.files, config))
+    assert verifier and job.unquantized
+    if not (steps := _sound_steps(verifier)):
+        return compiled
+    job.progress(f"Measuring in {job.unquantized.precision}", 0, 0)
+    if compiled.approximation:  # The original's outputs are then not those of the float stages.
+        steps = [(feeds, {}) for feeds, _ in steps]
+    setting = job.unquantized, steps, job.min_sqnr, not verifier.samples
+    try:
+        return replace(compiled, unquantized=measure_unquantized(stages, compiled.files, *setting))
+    except (
+        RunError
+    ):  # Of an operator that onnxruntime lacks. The summary says that it is unmeasured.
+        return compiled
+
+
+def more_accurately(
+    job: Job, retry: Retry, compiled: Compiled, verifier: Verifier | None
+) -> Retry | None:
+    report, context = compiled.accuracy, retry.context
+    if report is None or report.passed:
+        return None
+    config, remedies = context.quantization, dict[str, str]()
+    if context.arithmetic.is_half:
+        steps = _sound_steps(verifier) if verifier else []
+        samples = config.split.steering if config else [feeds for feeds, _ in steps]
+        remedies = overflowing(compiled.placed.stages, samples[:_UNQUANTIZED_SAMPLES])
+    if config and compiled.quantized and compiled.quantized.is_exhausted:
+        remedies |= _state_updates(job.model.graph, config.states)
+    if remedies.keys() - context.host.keys():
+        return replace(retry, context=context.with_host(remedies), as_written={})
+    if config is None or config.fold or not config.scheme.needs_calibration:
+        return None
+    if compiled.quantized and compiled.quantized.is_exhausted:
+        return None
+    # The search was too hopeful. It starts afresh with more margin, and other samples certify it.
+    shortfall = config.min_sqnr - min(output.sqnr for output in report.outputs)
+    config = replace(config, fold=1, extra_margin=min(shortfall, 6) + 1)
+    return replace(retry, context=replace(context, quantization=config))
+
+
+@contextmanager
+def blaming_the_samples() -> Iterator[None]:
+    try:
+        yield
+    except RunError as error:
+        raise OpfitError(
+            f"The model cannot be run on the samples: {error}",
+            "Check the samples' values, or leave out --calibration and quantize with the vendor's "
+            "own tool.",
+        ) from None
+
+
+def _sound_steps(verifier: Verifier) -> Sequence[tuple[Tensors, Tensors]]:
+    """A few of the user's samples, or else the mildest probe, with the original's outputs."""
+    steps = [step for step in zip(verifier.feeds, verifier.references) if not has_nan(step[1])]
+    return steps[: min(verifier.samples, _UNQUANTIZED_SAMPLES) or 1]
+
+
+def _state_updates(graph: Graph, states: States) -> dict[str, str]:
+    """The light nodes that lead from a state to the next, where errors pile up."""
+    reached, found = {graph.inputs[name] for name in states.values()}, {}
+    for node in reversed(light_tail([graph.outputs[name] for name in states])):
+        if not reached.isdisjoint(node.operands):
+            reached.update(node.outputs)
+            found[node.name] = _STATE_REASON
+    return found if any(map(macs, graph.nodes)) else {}

@@ -1,0 +1,157 @@
+"""From the last attempt to the result: whether the answer is yes, and what to do next."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+
+from opfit.analysis.work import Sizes
+from opfit.formats.onnx.load import Model
+from opfit.ir.graph import Node
+from opfit.legalize.lowering import MAX_GROWTH
+from opfit.pipeline import summary
+from opfit.pipeline.diagnostics import Diagnostics
+from opfit.pipeline.driver import Compiled
+from opfit.pipeline.passes import approximate
+from opfit.pipeline.placement import LEAST_SHARE
+from opfit.results.fit import FitResult
+from opfit.results.placement import Placement
+from opfit.results.quantization import Quantization
+from opfit.samples.splitting import MOST_CERTIFYING
+from opfit.targets.legality import LegalityChecker
+
+_MAX_HOST_SHARE = 0.01
+
+
+def fit_result(
+    name: str,
+    directory: Path,
+    model: Model,
+    compiled: Compiled,
+    device: LegalityChecker | None,
+    sizes: Sizes,
+    explained: Node | None,
+    states: Mapping[str, str],
+) -> FitResult:
+    checker, placed = compiled.context.target.checker, compiled.placed
+    before = Diagnostics(model.graph, checker).result(name, model.node_count, None, sizes)
+    after = Diagnostics(placed.graph, checker).result(
+        name, len(placed.graph.nodes), placed.stages, sizes
+    )
+    before, after = (msgspec.structs.replace(each, states=dict(states)) for each in (before, after))
+    failure = _failure(compiled, after.placement, f"opfit check {shlex.quote(name)}")
+    fits = not failure and _fits(before.placement, after.placement)
+    return FitResult(
+        model=name,
+        target=checker.target.name,
+        precision=checker.precision,
+        arithmetic=device.precision if device else None,
+        is_rounded=bool(device and device.scheme),
+        directory=None if failure else str(directory),
+        failure=failure[0] if failure else None,
+        next_step=failure[1] if failure else _next_step(compiled, directory, fits),
+        fits=fits,
+        before=before,
+        after=after,
+        work_growth=_work_growth(before.placement, after.placement),
+        rewrites=summary.applied_rewrites(compiled),
+        host_nodes=summary.host_nodes(compiled),
+        blamed=compiled.blamed,
+        verification=compiled.verification,
+        approximation=compiled.approximation,
+        quantization=compiled.quantized.report if compiled.quantized else None,
+        unquantized=compiled.unquantized,
+        warnings=tuple(summary.warnings(compiled, model.graph)),
+        passes=tuple(step.record for step in compiled.build.steps),
+        explanation=summary.explanation(compiled, explained) if explained else None,
+        kept=(),
+    )
+
+
+def _work_growth(before: Placement, after: Placement) -> float:
+    return after.macs / before.macs - 1 if before.macs else 0.0
+
+
+def _fits(before: Placement, after: Placement) -> bool:
+    on_host = sum(stage.macs for stage in after.stages if stage.device == "host")
+    return (
+        after.accelerator_stages == 1
+        and not after.estimated
+        and on_host <= _MAX_HOST_SHARE * before.macs
+        and _work_growth(before, after) <= MAX_GROWTH
+    )
+
+
+def _failure(compiled: Compiled, after: Placement, check_command: str) -> tuple[str, str] | None:
+    """Why the answer is no, if it is, and what to do next."""
+    if not compiled.placed.places_work or (after.macs and (after.share or 1) < LEAST_SHARE):
+        is_empty = all(stage.device == "host" for stage in compiled.placed.stages)
+        amount = "Nothing" if is_empty else "Under 1% of the work"
+        return f"{amount} could be placed on the accelerator.", _hint(compiled) or check_command
+    if (config := compiled.context.quantization) and config.lacks_samples:
+        from opfit.quantize.config import too_few_samples  # Late: a float run never loads it.
+
+        return too_few_samples(len(config.samples or ()), config.repeats)
+    if cause := compiled.refused_as_written or (
+        compiled.verification and compiled.verification.failure
+    ):
+        return cause, (
+            "Keep the nodes that compute this output on the host with --host PATTERN, or run "
+            "again with real --inputs."
+        )
+    if (
+        compiled.quantized
+        and not compiled.quantized.report.outputs
+        and not compiled.quantized.report.on_probes
+    ):
+        return (
+            "No output varied over the held-out samples, so its accuracy cannot be measured.",
+            "Give samples like those that the model will see.",
+        )
+    if compiled.accuracy and not compiled.accuracy.passed:
+        return _under_the_floor(compiled.accuracy, is_quantized=bool(compiled.quantized))
+    return None
+
+
+def _next_step(compiled: Compiled, directory: Path, does_fit: bool) -> str:
+    follow = f"Follow {directory / 'vendor' / 'README.md'}."
+    hint = None if does_fit else _hint(compiled)
+    return f"{hint} Or: {follow}" if hint else follow
+
+
+def _under_the_floor(report: Quantization, is_quantized: bool) -> tuple[str, str]:
+    worst = min(report.outputs, key=lambda output: output.sqnr)
+    (low, high), floor = worst.interval, f"the floor of {report.min_sqnr:g} dB"
+    inputs = (
+        "generated inputs" if report.on_probes else f"{report.held_out_samples} held-out samples"
+    )
+    reach = f"{low:.1f} dB" if f"{low:.1f}" == f"{high:.1f}" else f"{low:.1f} to {high:.1f} dB"
+    cause = f"Output {worst.name!r} reaches {reach} in {report.precision} on {inputs}"
+    if (low + high) / 2 >= report.min_sqnr and report.held_out_samples < MOST_CERTIFYING:
+        option = "--calibration" if report.calibration_samples else "--inputs"
+        return f"{cause}: too few to be sure of {floor}.", f"Run again with more {option} samples."
+    remedies = [f"--host {shlex.quote(layer.name)}" for layer in report.blamed[:1]]
+    remedies += ["real --inputs"] * report.on_probes + ["--calibration"] * (not is_quantized)
+    return (
+        f"{cause}, under {floor}.",
+        f"Run again with {', or '.join([*remedies, 'a lower --min-sqnr'])}.",
+    )
+
+
+def _hint(compiled: Compiled) -> str | None:
+    """Whether an approximate rewrite would apply to a node that is left to the host."""
+    if (
+        compiled.context.approximate
+        or approximate.name in compiled.context.skip
+        or not compiled.placed.reasons
+    ):
+        return None
+    relaxed = compiled.build.then(
+        [approximate], replace(compiled.context, approximate=True, host={})
+    )
+    added = dict.fromkeys(each.rewrite.name for each in relaxed.steps[-1].result.applications)
+    return f"Add --approximate, which allows {' and '.join(added)}." if added else None
