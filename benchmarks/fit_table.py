@@ -5,6 +5,7 @@ python benchmarks/fit_table.py FOLDER [-t TARGET]... [-m MODEL]... [--approximat
 
 import argparse
 import tempfile
+import time
 from pathlib import Path
 
 from cases import MAIN_TARGETS, Case, cases
@@ -12,7 +13,7 @@ from cases import MAIN_TARGETS, Case, cases
 import opfit
 from opfit.results.fit import FitResult
 
-COLUMNS = ("model", "target", "fits", "stages", "share", "work", "nodes", "risky", "error")
+COLUMNS = ("model", "target", "fits", "stages", "share", "work", "nodes", "risky", "error", "seconds")
 
 
 def row(case: Case, result: FitResult) -> list[str]:
@@ -22,13 +23,15 @@ def row(case: Case, result: FitResult) -> list[str]:
         error += f" ({result.approximation.sqnr:.0f} dB approximated)"
     if result.blamed:
         error += f", without {', '.join(result.blamed)}"
+    if result.unquantized and result.unquantized.outputs:
+        error += f", {min(o.sqnr for o in result.unquantized.outputs):.0f} in {result.arithmetic}"
     devices = "".join(stage.device[0].upper() for stage in placement.stages)
     return [
         case.name,
         result.target,
         result.failure or ("yes" if result.fits else "no"),
         devices if len(devices) < 8 else str(len(devices)),
-        f"{placement.share:.1%}",
+        "-" if placement.share is None else f"{placement.share:.1%}",
         f"{result.work_growth:+.1%}",
         f"{len(result.before.placement.nodes)} → {len(placement.nodes)}",
         str(result.after.verdicts.get("risky", 0)),
@@ -47,6 +50,7 @@ def main() -> None:
     outcomes = []
     for case in cases(arguments.folder, arguments.model):
         for target in arguments.target or MAIN_TARGETS:
+            start = time.perf_counter()
             with tempfile.TemporaryDirectory() as scratch:
                 result = opfit.fit(
                     case.model,
@@ -57,7 +61,7 @@ def main() -> None:
                     approximate=case.name in arguments.approximate,
                 )
             outcomes.append(result.fits)
-            print("|", " | ".join(row(case, result)), "|", flush=True)
+            print("|", " | ".join(row(case, result)), f"| {time.perf_counter() - start:.1f} |", flush=True)
     print(f"\n{sum(outcomes)} of {len(outcomes)} fit.")
 
 

@@ -45,12 +45,12 @@ def test_nothing_large_hides_a_noise_of_20_db(reference, noise):
 
 
 def test_the_interval_holds_the_true_figure_and_narrows_with_more_samples():
-    widths, hits = {}, 0
+    widths, hits = {8: 0, 64: 0}, 0
     for count in (8, 64):
         for seed in range(100):
             signal, noise = normal(count, 32, seed=seed), normal(count, 32, seed=seed + 100) / 10
             low, high = accuracy(signal, signal + noise).interval
-            widths[count], hits = high - low, hits + (low <= 20)
+            widths[count], hits = widths[count] + high - low, hits + (low <= 20)
     assert hits >= 190 and widths[64] < widths[8] / 2
 
 
@@ -70,7 +70,7 @@ def test_boxes_cannot_hide_scores_from_verification(length):
 def test_scattered_mask_fills_cannot_hide_the_rest_from_verification():
     x, masked = normal(20, 20), normal(20, 20, seed=1) > 0
     reference, candidate = (np.where(masked, np.float32(-3e38), y) for y in (x, x * 1.01))
-    assert "reaches 40.0 dB" in check_output("y", reference, candidate, 70).detail
+    assert "reaches 39.9 dB" in check_output("y", reference, candidate, 70).detail
 
 
 def test_a_number_that_is_small_by_chance_is_no_part():

@@ -29,7 +29,8 @@ def test_fit_keeps_the_values_and_its_stages_are_legal_and_final(target, seed):
     with tempfile.TemporaryDirectory() as scratch:
         folder, again = Path(scratch, "first"), Path(scratch, "again")
         result = opfit.fit(model, target, folder, verify=False)
-        if not result.after.placement.accelerator_stages:
+        if result.failure:
+            assert "could be placed" in result.failure
             assert target == "rml-mps"  # It has no Reshape, so much is out of its reach.
             return
         expected = Session(model.SerializeToString()).run(feed)

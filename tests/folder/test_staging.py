@@ -20,8 +20,7 @@ def fill(folder, files):
 def write(directory, files, inputs=()):
     with staged(directory, inputs) as staging:
         fill(staging.path, files)
-        staging.commit()
-    return staging
+        return staging.commit()
 
 
 def contents(folder):
@@ -64,12 +63,16 @@ def test_the_users_files_survive_any_number_of_runs(out):
     own = {"notes.txt": "mine", "stages/model.dlc": "compiled", "logs/a/b.txt": "log"}
     fill(out, own | {"plan.json": "OLD", "report.html": "my own"})
     for _ in range(2):
-        assert Path("notes.txt") in write(out, {"plan.json": "new", "report.html": "new"}).kept
-    assert contents(out) == own | {
+        assert "notes.txt" in write(out, {"plan.json": "new", "report.html": "new"})
+    # What lay among opfit's files moves aside, so that no tool takes it for the new model's.
+    assert contents(out) == {
         "plan.json": "new",
-        "plan.kept-1.json": "OLD",
         "report.html": "new",
-        "report.kept-1.html": "my own",
+        "notes.txt": "mine",
+        "logs/a/b.txt": "log",
+        "kept-1/plan.json": "OLD",
+        "kept-1/report.html": "my own",
+        "kept-1/stages/model.dlc": "compiled",
     }
 
 

@@ -129,7 +129,7 @@ def test_loops_and_scans_read_from_outside():
         count=3,
     )
     graph = same_as_original(proto, x=X, v=normal(64))
-    assert [value.dims for value in graph.outputs.values()] == [(64,), (None, 64), (2, 64)]
+    assert [value.dims for value in graph.outputs.values()] == [(64,), (3, 64), (2, 64)]
 
 
 def test_functions_are_inlined_with_their_attributes():
@@ -140,7 +140,9 @@ def test_functions_are_inlined_with_their_attributes():
         <domain: "local", opset_import: ["": 17]>
         Leak<s>(p) => (q) { q = LeakyRelu<alpha: float=@s>(p) }""")
     graph = same_as_original(proto, x=X)
-    assert [node["alpha"] for node in graph.nodes] == [0.5, None, 0.25, None]
+    assert [node.get("alpha") for node in graph.nodes] == [0.5, None, 0.25, None]
+    with pytest.raises(AttributeError, match="LeakyRelu has no attribute 'alhpa'"):
+        graph.nodes[0]["alhpa"]
 
 
 def test_a_custom_operator_has_the_types_that_the_file_claims():

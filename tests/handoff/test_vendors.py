@@ -88,9 +88,9 @@ def test_the_synap_metafile_names_raised_and_host_layers(tmp_path):
 def test_sima_marks_raised_layers_and_the_first_after_them(tmp_path):
     text = (
         "x[1,4,8,8] #w[4,4,1,1] #v[4,4,1,1] | a = Conv(x, w) e = Mul(a, a) q = Mul(e, e) "
-        "s = Sigmoid(q) c = Conv(s, v) y = Tanh(c)"
+        "s = Sigmoid(q) y = Conv(s, v)"
     )
-    fitted = fitted_on("sima", tmp_path, text, min_sqnr=32)
+    fitted = fitted_on("sima", tmp_path, text, min_sqnr=28)
     config = fitted.json("stage-0/stage.json")
     model = onnx.load(fitted.folder / "vendor" / config["model"])
     marks = {

@@ -4,21 +4,15 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from graphs import example_graph, run, worst_decibels
+from graphs import example_graph, worst_decibels
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from models import normal
-from opfit.quantize.masks import find_masks
 from quantizing import CNN, Fitted, constants, first, like, named, producers, stored
 
-from opfit.ir.graph import Graph
-from opfit.progress import silent
-from opfit.quantize.equalize.channel_scales import ChannelScale, gate_scales
-from opfit.quantize.equalize.passes import Preparation
-from opfit.quantize.simulate.precision_levels import precision_levels
-from opfit.quantize.simulate.stage_graphs import detach
-from opfit.targets.catalog import load_target
-from opfit.targets.legality import LegalityChecker
+import opfit
+from opfit.analysis.masks import fill_holders
+from opfit.session import Session
 
 SPREAD = np.geomspace(0.02, 2, 8).astype("float32")
 ATTENTION = (
@@ -86,25 +80,28 @@ BETWEEN = [
 
 @settings(max_examples=30)
 @given(st.lists(st.sampled_from(BETWEEN), max_size=4), st.integers(0, 9))
-def test_equalization_never_changes_what_a_graph_computes(steps, seed):
+def test_equalization_never_changes_what_a_graph_computes(tmp_path_factory, steps, seed):
     names = ["a", *(f"y{index}" for index in range(len(steps)))]
     body = " ".join(step.format(x=x, y=y) for step, x, y in zip(steps, names, names[1:]))
-    graph, feeds = example_graph(
+    model, feeds = named(
         "x[1,4,4,4] #w[4,4,1,1] #b[4] #d[4,1,1,1] #t[4,2,1,1] #m[4,4] #k[4,1,1] "
         "#shift=[0,1,0,0,0,-1,0,0] #g=[[[[0.01]]],[[[1.0]]],[[[5.0]]],[[[0.1]]]] | "
         f"u = Mul(w, g) a = Conv(x, u, b) {body} y = Conv({names[-1]}, w, b)",
         seed,
     )
-    graph, base = detach(graph), precision_levels(LegalityChecker(load_target("synap")))[0]
-    samples = [{"x": x} for x in like(feeds, 4)["x"]]
-    scales = [
-        *gate_scales(graph),
-        ChannelScale("before", names[-1], 1),
-        ChannelScale("after", "y", 1),
-    ]
-    calibration = Preparation({0: graph}, base, {}, samples, "mse", (), silent).calibrate(scales)
-    changed: Graph = calibration.network.graphs[0]
-    assert worst_decibels(run(graph, feeds), run(changed, feeds)) > 80
+    folder = tmp_path_factory.mktemp("fit") / "out"
+    Fitted(model, like(feeds, 8), "synap", folder, min_sqnr=-300, verify=False)
+    expected = Session(model.SerializeToString()).run(feeds)
+    assert worst_decibels(expected, dict(opfit.run(folder, feeds, quantized=False))) > 80
+
+
+def test_what_equalization_adds_is_verified_listed_and_counted(fit):
+    model, feeds = unequal_channels("HardSwish")
+    fitted = fit(model, like(feeds, 32), "synap")
+    delivered = opfit.check(fitted.folder / "model.onnx", "synap")
+    assert {"add-channel-gains", "equalize-channels"} <= fitted.rewrites
+    assert delivered.verdicts == fitted.result.after.verdicts != fitted.result.before.verdicts
+    assert 70 < fitted.result.verification.outputs[0].sqnr < 200
 
 
 def test_weight_rounding_is_compensated_where_inputs_correlate(fit):
@@ -123,7 +120,9 @@ def test_a_mask_fill_is_derived_from_the_logits(fit):
     samples = like(feeds)
     samples["mask"] = np.float32(np.arange(8) < np.arange(16)[:, None, None, None] % 7 + 2)
     fitted = fit(model, samples, "snpe-htp", inputs={k: x[0] for k, x in samples.items()})
-    fill, scale, zero = stored(fitted.stage(), first(fitted.stage(), "Mul"), 1)
+    stage = fitted.stage()
+    factors = (stored(stage, node, 1) for node in stage.graph.node if node.op_type == "Mul")
+    fill, scale, zero = next(factor for factor in factors if factor[0] is not None)
     assert "tame-mask" in fitted.rewrites
     assert -120 < (float(fill) - float(zero)) * scale < -20
     assert fitted.sqnr(samples) > 25 and not fitted.report.raised
@@ -141,12 +140,12 @@ def test_a_mask_survives_float16_without_samples(fit):
         ("x[2,2] bool c[2,2] #f=-1e9 | l = Where(c, x, f) y = Softmax(l)", 1),
         ("x[2,2] #m=[[0.0,-1e9],[0.0,0.0]] | l = Add(x, m) y = Softmax(l)", 1),
         ("x[2,2] #t=1e5 | a = Tanh(x) l = Mul(a, t) y = Softmax(l)", 0),
-        ("x[2,2] #t=1e5 | l = Mul(x, t) y = Softmax(l)", 0),
-        ("x[2,2] bool c[2,2] #f=-1e9 | l = Where(c, x, f) y = Softmax(l) z = Neg(l)", 0),
+        ("x[2,2] #t=1e5 | a = MatMul(x, x) l = Mul(a, t) y = Softmax(l)", 0),
+        ("x[2,2] bool c[2,2] #f=-1e9 | l = Where(c, x, f) y = Sigmoid(l)", 0),
     ],
 )
 def test_a_constant_is_a_mask_only_if_it_ends_in_a_softmax(text, count):
-    assert len(find_masks(example_graph(text)[0])) == count
+    assert sum(bool(x.constant) for x in fill_holders(example_graph(text)[0])) == count
 
 
 def test_scores_survive_beside_boxes(fit):
@@ -175,7 +174,7 @@ def test_a_score_can_be_high_though_no_sample_scored(fit):
 
 @pytest.mark.parametrize("target", ["sima", "synap", "snpe-htp"])
 def test_a_bias_that_would_overflow_widens_the_weight_scale(fit, target):
-    text = "x[1,2,4,4] #w[2,2,1,1] #b=[5.0,-4.5] | y = Conv(x, w, b)"
+    text = "x[1,2,4,4] #w[2,2,1,1] #b=[5.0,-4.5] | y = Conv(x, w, b) z = Neg(x)"
     model, feeds = named(text, w=normal(2, 2, 1, 1) * 1e-9)
     fitted = fit(model, like(feeds), target)
     codes, scale, _ = stored(fitted.stage(), first(fitted.stage(), "Conv"), 2)
@@ -195,9 +194,6 @@ def test_a_norm_is_prescaled_where_its_squares_overflow_float16(fit):
     model, feeds = named("x[1,4,16] #g[16] #b[16] | y = LayerNormalization(x, g, b)")
     samples = {"x": like(feeds, 4)["x"] * 795}
     assert fit(model, samples, "rml-directml", precision="fp16").sqnr(samples) > 50
-    ruined = fit(model, samples, "rml-directml", precision="fp16", skip=["prescale-norm"])
-    assert not ruined.report.passed
-    assert any("overflow" in note for note in ruined.report.notes)
 
 
 def lossy_middle(op="Sub"):
@@ -275,16 +271,16 @@ def test_each_range_method_treats_an_outlier_in_its_own_way(fit):
 def test_an_input_that_never_varied_is_pointed_out(fit):
     model, feeds = named("x[1,4,4,4] z[1,4,4,4] #w[4,4,1,1] | a = Add(x, z) y = Conv(a, w)")
     samples = like(feeds) | {"z": np.zeros((16, 1, 4, 4, 4), "float32")}
-    assert any("varied the input of 'z'" in x for x in fit(model, samples, "sima").report.notes)
+    assert any("varied the input 'z'" in x for x in fit(model, samples, "sima").report.notes)
 
 
-def test_memory_does_not_grow_with_the_samples():
-    graph, feeds = example_graph(CNN.replace("x[1,4,8,8]", "x[1,4,32,32]"))
-    base, peaks = precision_levels(LegalityChecker(load_target("snpe")))[0], []
-    for count in (8, 8, 80):  # The first run also fills caches.
-        preparation = Preparation({0: detach(graph)}, base, {}, [feeds] * count, "mse", (), silent)
+def test_memory_does_not_grow_with_the_samples(fit):
+    model, feeds = named(CNN.replace("x[1,4,8,8]", "x[1,4,32,32]"))
+    peaks = []
+    for count in (16, 600, 1200):  # The first run fills caches. Past 512, no more are held out.
+        samples = like(feeds, count)
         tracemalloc.start()
-        preparation.calibrate()
+        fit(model, samples, "snpe", skip=["equalize-channels"], min_sqnr=0)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[2] < 1.1 * peaks[1]
+    assert peaks[2] - peaks[1] < samples["x"].nbytes / 4

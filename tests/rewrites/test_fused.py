@@ -2,12 +2,13 @@
 
 import itertools
 
-import numpy as np
 import pytest
-from graphs import example_graph, run, worst_decibels
+from graphs import example, example_graph, run, worst_decibels
 
+import opfit
 from opfit.rewrites import catalogue
 from opfit.rewrites.base import Declined, Rewriter
+from opfit.session import Session
 
 # The new tokens, the cache's slots, the total length, and each sample's length less one.
 STEPS = {
@@ -93,14 +94,16 @@ def test_a_rarer_form_keeps_its_values(text):
 
 
 @pytest.mark.parametrize("fill", ["-3.4e38", "-2.0"])
-def test_a_mask_is_finite_in_half_precision(fill):
-    text = (
-        "x[1,3,8] int32 m=[[1,0,1]] | y = com.microsoft.MultiHeadAttention"
+def test_left_padding_gives_the_same_rows_in_half_precision(fill, tmp_path):
+    model, feeds = example(
+        "x[1,4,8] int32 m=[[0,0,1,1]] | y = com.microsoft.MultiHeadAttention"
         f'<num_heads=2, unidirectional=1, mask_filter_value={fill}>(x, x, x, "", m)'
     )
-    constants = [x for node in opened(text)[1].nodes for x in node.operands if x.constant]
-    assert max(np.abs(x.data).max() for x in constants) < np.finfo(np.float16).max / 2
-    assert agreement(text) > 110
+    assert opfit.fit(model, "snpe-htp", tmp_path / "out", precision="fp16").fits
+    expected = Session(model.SerializeToString()).run(feeds)
+    for quantized, floor in ((False, 110), (True, 50)):
+        actual = opfit.run(tmp_path / "out", feeds, quantized=quantized)
+        assert worst_decibels(expected, dict(actual)) > floor
 
 
 @pytest.mark.parametrize(

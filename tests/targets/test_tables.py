@@ -88,7 +88,7 @@ def test_built_in_targets_pass_the_checks_on_a_users(name):
 
 
 def test_every_term_has_a_function():
-    assert PROPERTIES.keys() | {"version", PRECISION} == TERMS.keys()
+    assert PROPERTIES.keys() | {"version", "idiom", "follows_idiom", PRECISION} == TERMS.keys()
 
 
 def test_lookup_by_either_name_and_by_text():

@@ -37,7 +37,9 @@ def test_masks_hide_something_but_never_a_whole_row():
     found = probes(text)
     for mask in (probe[name] for probe in found for name in ("attention_mask", "keep")):
         assert set(mask.flat) == {0, 1}
-        assert mask[:, 0].all()
+        assert mask.any(axis=1).all()
+    rows = {tuple(row) for probe in found for row in probe["attention_mask"]}
+    assert {(0, 1, 1), (1, 1, 0)} <= rows  # Padding on either side.
     assert {probe["flag"].item() for probe in found} == {False, True}
 
 

@@ -98,7 +98,7 @@ def test_a_single_score_shows_as_a_range_across_the_probes():
     form = {"given": "float[1,32] x", "head": normal(32, 5) * np.float32([100] * 4 + [0.3])}
     off = np.float32([1] * 4 + [1.01])
     found = verify("y = MatMul(x, head)", "a = MatMul(x, head) y = Mul(a, off)", off=off, **form)
-    assert "40.0 dB in slice 4 of axis 1" in found.failure
+    assert "37.0 dB in slice 4 of axis 1" in found.failure  # 40 dB, less what the mean takes.
 
 
 def test_near_ties_are_left_out_and_counted():

@@ -48,13 +48,16 @@ def non_finite_readers(graph: Graph) -> frozenset[Node]:
     harmless = _upstream(absorbed, lambda node: not macs(node))
     unsafe = set(guarded_inputs(graph))
     unsafe.update(node.x for node in graph.nodes if node.op in _TESTS or _tests_itself(node))
-    readers = set()
+    picked = (x for node in graph.nodes if node.op == "Where" for x in node.operands[1:])
+    guarded, readers = _upstream(picked, lambda node: node.op in _PROPAGATING), set()
     for node in graph.nodes:
         if has_weights(node) or (node.y not in harmless and node.op in _PROPAGATING):
             continue
         if not unsafe.isdisjoint(node.operands) or _reads_special_constant(node):
             readers.add(node)
-        if (node in readers and not macs(node) and not _cleans(node)) or _leaves_domain(node):
+        # A row of nothing but -inf makes a Softmax give NaN, which only a guard can make sane.
+        cleans = node.y not in guarded if node.op == "Softmax" else _cleans(node)
+        if (node in readers and not macs(node) and not cleans) or _leaves_domain(node):
             unsafe.update(node.outputs)
     return frozenset(readers)
 
@@ -91,7 +94,7 @@ def _cleans(node: Node) -> bool:
     """Whether the result is sound whatever was read. An index is not: it may be found anew."""
     if node.y.dtype not in FLOATS:
         return node.op not in ("ArgMax", "ArgMin", *RESHAPES, "Transpose")
-    return node.op in ("Cast", "Softmax") and (node.op == "Softmax" or node.x.dtype not in FLOATS)
+    return node.op == "Cast" and node.x.dtype not in FLOATS
 
 
 def _leaves_domain(node: Node) -> bool:

@@ -18,7 +18,7 @@ Tensors: TypeAlias = Mapping[str, Array]
 
 _THICK_PART = 8
 """With fewer numbers than this, one sample's output is small by chance, and not for being quiet."""
-_QUIETEST, _SILENT = 1e-4, 1e-8  # Shares of the usual power.
+_QUIETEST, _SILENT = 1e-6, 1e-10  # Shares of the usual power.
 _LEAST_SCORE = 0.1
 _STREAM_BLOCKS = 8
 _LEAST_FOR_INTERVAL = 2

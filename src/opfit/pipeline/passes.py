@@ -102,7 +102,10 @@ def finite_masks(graph: Graph, context: Context, _: Trace) -> PassResult:
 
     def is_in_the_way(attention: masks.Attention) -> bool:
         test = attention.guard and attention.guard.x.producer
-        nodes = [*attention.masking * attention.has_infinity, attention.guard, test]
+        nodes = [attention.guard, test]
+        if attention.has_infinity:
+            readers = graph.consumers[attention.softmax.y]
+            nodes += [*attention.masking, *(node for node in readers if node.op == "Where")]
         return not all(context.target.accepts(node) for node in nodes if node)
 
     found = [each for each in masks.find_attentions(graph) if not context.is_pinned(each.softmax)]

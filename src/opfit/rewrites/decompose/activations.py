@@ -92,6 +92,7 @@ def prelu_as_leaky_relu(b: Rewriter, node: Node) -> Value:
 def leak_as_mul(b: Rewriter, node: Node) -> Value:
     """PRelu or LeakyRelu is a Relu plus a multiple of the negative part."""
     slope = node.input(1) or node["alpha"]
+    require(b.is_finite or len(node.activations) == 1, "a slope that is not finite would spread")
     return b.add(b.op("Relu", node.x), b.mul(b.clip(node.x, None, 0), slope))
 
 

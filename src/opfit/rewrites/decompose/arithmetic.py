@@ -107,6 +107,7 @@ def pow_of_magnitude(b: Rewriter, node: Node) -> Value:
     require(bounds(node.x).low < 0, "the base is never negative")
     exponent = known(node.inputs[1]).astype(node.x.dtype)
     odd = (exponent % 2 == 1).astype(node.x.dtype)
+    require(b.is_finite or not odd.any(), "the sign of an infinity would become NaN")
     y = b.op("Pow", b.op("Abs", node.x), exponent - odd)
     return b.mul(y, b.add(b.mul(node.x, odd), 1 - odd)) if odd.any() else y
 

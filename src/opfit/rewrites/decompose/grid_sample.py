@@ -27,10 +27,13 @@ def _positions(b: Rewriter, node: Node) -> list[Value]:
     positions = []
     for axis, size in enumerate(x.shape[2:]):
         unit = b.slice(points, 2, count - 1 - axis, count - axis)
+        reach, middle = (size - aligned) / 2, (size - 1) / 2
         if node["padding_mode"] == "reflection":  # A triangle wave of period 4.
+            if node["mode"] == "nearest" and reach:  # A tie is broken before it is reflected.
+                unit = b.div(b.sub(b.op("Round", b.add(b.mul(unit, reach), middle)), middle), reach)
             turns = b.op("Floor", b.mul(b.add(unit, 1), 0.25))
             unit = b.sub(1, b.op("Abs", b.sub(b.sub(unit, 1), b.mul(turns, 4))))
-        position = b.add(b.mul(unit, (size - aligned) / 2), (size - 1) / 2)
+        position = b.add(b.mul(unit, reach), middle)
         if node["padding_mode"] != "zeros":
             position = b.clip(position, 0, size - 1)
         positions.append(b.op("Round", position) if node["mode"] == "nearest" else position)

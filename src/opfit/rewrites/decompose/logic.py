@@ -142,9 +142,9 @@ def sign_by_comparison(b: Rewriter, node: Node) -> Value:
 def _fits_floats(b: Rewriter, x: Value) -> bool:
     """Whether the device's floats hold every value of an integer tensor."""
     cast = trace(x)[0].made_by("Cast")
-    if cast and cast.x.dtype in FLOATS and cast.x.dtype != FLOAT64:
-        return b.holds_integers(2**24, FLOAT32)  # It was a float32 a moment ago.
-    return b.holds_integers(max(-bounds(x).low, bounds(x).high), FLOAT32)
+    was_float32 = cast and cast.x.dtype in FLOATS and cast.x.dtype != FLOAT64
+    largest = max(-bounds(x).low, bounds(x).high)
+    return b.holds_integers(min(largest, 2**24) if was_float32 else largest, FLOAT32)
 
 
 @rewrite(
@@ -167,6 +167,7 @@ def cast_by_arithmetic(b: Rewriter, node: Node) -> Value:
     require(wanted not in FLOATS or wanted.itemsize >= min(x.dtype.itemsize, 4), "it rounds")
     y = b.cast(x, FLOAT32)
     if wanted == BOOL:
+        require(b.is_finite, "a NaN would become false")
         return b.op("Greater", b.op("Abs", y), 0)
     return b.carry(truncated(b, y) if x.dtype in FLOATS and wanted not in FLOATS else y, wanted)
 

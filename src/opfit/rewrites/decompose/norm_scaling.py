@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from opfit.ir.builder import Builder
 from opfit.ir.graph import Value
+from opfit.ir.views import trace
 
 LEAST_NORMAL_HALF = 2.0**-14
 
@@ -57,6 +58,6 @@ def scaled_root(
 
 def is_scaled(x: Value) -> bool:
     """Whether a tensor is already the scaled input of a root."""
-    quotient = x.made_by("Div")
-    floored = quotient.operands[1].made_by("Clip", "Max") if quotient else None
-    return floored is not None and floored.x.made_by("ReduceMax") is not None
+    quotient = trace(x)[0].made_by("Div")
+    floored = trace(quotient.operands[1])[0].made_by("Clip", "Max") if quotient else None
+    return bool(floored and trace(floored.x)[0].made_by("ReduceMax", "GlobalMaxPool", "MaxPool"))

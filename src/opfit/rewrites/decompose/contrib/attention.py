@@ -19,7 +19,7 @@ from opfit.rewrites.decompose.contrib.heads import (
 )
 from opfit.rewrites.decompose.contrib.layers import contrib, plus, require_only
 
-_CONDITION = "no row is fully masked, and scores stay far below 10,000"
+_CONDITION = "scores stay far below 10,000"
 _OPTIONS = ("mask_filter_value", "num_heads", "scale", "unidirectional")
 _PROJECTED = "x[2,3,4] #w[4,24] #c[24] "
 _SEPARATE = "q[2,3,8] k[2,3,8] v[2,3,8] #c[24] "
@@ -43,12 +43,14 @@ def _padding(b: Rewriter, mask: Value, batch: int, keys: int) -> Value:
 def _masks(b: Rewriter, node: Node, mask: Value | None, keys: int) -> list[Value]:
     batch, queries, _ = node.x.shape
     masks = []
+    # The fill is kept, since a row that is all padding shows it. `tame-mask` deals with its size.
+    fill = max(node.attrs.get("mask_filter_value", PADDING), float(np.finfo(node.x.dtype).min))
     if mask:
-        fill = max(node.attrs.get("mask_filter_value", PADDING), PADDING)
         masks.append(penalty(b, _padding(b, mask, batch, keys), fill, node.x))
     if node["unidirectional"] and queries > 1:
         require_table(queries * keys)
-        future = np.triu(np.full((1, 1, queries, keys), UNSEEN), keys - queries + 1)
+        unseen = -np.inf if mask and fill < PADDING else UNSEEN
+        future = np.triu(np.full((1, 1, queries, keys), unseen), keys - queries + 1)
         masks.append(b.constant(future, node.x.dtype))
     return masks
 
