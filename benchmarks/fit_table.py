@@ -13,7 +13,18 @@ from cases import MAIN_TARGETS, Case, cases
 import opfit
 from opfit.results.fit import FitResult
 
-COLUMNS = ("model", "target", "fits", "stages", "share", "work", "nodes", "risky", "error", "seconds")
+COLUMNS = (
+    "model",
+    "target",
+    "fits",
+    "stages",
+    "share",
+    "work",
+    "nodes",
+    "risky",
+    "error",
+    "seconds",
+)
 
 
 def row(case: Case, result: FitResult) -> list[str]:
@@ -61,7 +72,12 @@ def main() -> None:
                     approximate=case.name in arguments.approximate,
                 )
             outcomes.append(result.fits)
-            print("|", " | ".join(row(case, result)), f"| {time.perf_counter() - start:.1f} |", flush=True)
+            print(
+                "|",
+                " | ".join(row(case, result)),
+                f"| {time.perf_counter() - start:.1f} |",
+                flush=True,
+            )
     print(f"\n{sum(outcomes)} of {len(outcomes)} fit.")
 
 

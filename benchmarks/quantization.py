@@ -6,11 +6,12 @@ default    fit at the default floor
 narrow     fit with no floor, so that all stays 8-bit
 peer       onnxruntime's quantizer, per channel, by min-max and by percentile
 memory     the default fit on 64 samples and on ten times as many
-detector   the boxes and the scores of yolov8n, on the photos of resnet18's samples
-htp        the emulation of snpe-htp against Qualcomm's simulator (needs the `htp` extra)
+htp        the simulation of snpe-htp against Qualcomm's simulator (needs the `htp` extra)
 
 A model's subfolder holds model.onnx, inputs.npz, calibration.npz and evaluation.npz. Each run is
 a process of its own, and its time and peak memory include loading, rewriting and verifying.
+The unseen figure is a plain ratio that owes nothing to opfit's evaluator: over real tokens where
+there is padding, and the worse of boxes and scores for a detector.
 """
 
 import argparse
@@ -31,13 +32,7 @@ from opfit.formats.onnx.save import save
 from opfit.samples.writing import write_npz
 from opfit.session import Session
 
-MODELS = ["resnet18", "mobilenetv3-small", "minilm"]
-TARGETS = {
-    "default": ["sima", "spacemit", "synap", "snpe-htp"],
-    "narrow": ["sima", "snpe-htp"],
-    "detector": ["sima", "spacemit", "synap", "snpe-htp"],
-}
-IMAGENET_MEAN, IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+TARGETS = {"default": ["sima", "spacemit", "synap", "snpe-htp"], "narrow": ["sima", "snpe-htp"]}
 BOX_ROWS = 4
 SIMULATED_SAMPLES = 3  # One of minilm takes the simulator half a minute.
 
@@ -67,6 +62,18 @@ def against_float(case: Case, files: list[Path], evaluation: Path) -> tuple[np.n
     return outputs([Session(case.model)], feeds), outputs([*map(Session, files)], feeds)
 
 
+def as_read(case: Case, expected: np.ndarray, actual: np.ndarray) -> str:
+    samples = np.load(case.model.with_name("evaluation.npz"))
+    if "attention_mask" in samples:
+        real = samples["attention_mask"].astype(bool)
+        return f"{sqnr(expected[real], actual[real]):.1f} dB"
+    if expected.ndim == 4 and expected[:, :, BOX_ROWS:].max() <= 1:
+        boxes, scores = zip(*(np.split(x, [BOX_ROWS], axis=2) for x in (expected, actual)))
+        return f"{sqnr(*scores):.1f} dB in scores, {sqnr(*boxes):.1f} in boxes"
+    agreeing = np.mean(expected.argmax(-1) == actual.argmax(-1))
+    return f"{sqnr(expected, actual):.1f} dB, same top-1 in {agreeing:.1%}"
+
+
 def _timed(function, *arguments):
     start = time.perf_counter()
     result = function(*arguments)
@@ -83,13 +90,13 @@ def apart(function, *arguments):
 
 def fit(case: Case, target: str, folder: Path, calibration: Path, floor: float) -> str:
     options = {"shapes": case.shapes, "calibration": calibration, "min_sqnr": floor}
-    result = opfit.fit(case.model, target, folder, **options)
+    result = opfit.fit(case.model, target, folder, approximate="int8" in case.name, **options)
     if result.failure:
-        raise SystemExit(f"{case.name} on {target}: {result.failure}")
+        return result.failure
     report = result.quantization
     return (
-        f"held out {report.outputs[0].sqnr:.1f} dB, {len(report.raised)} of {len(report.layers)} "
-        f"layers raised, 8-bit weights {report.weights_8bit_share:.1%}, "
+        f"reported {report.outputs[0].sqnr:.1f} dB, {len(report.raised)} of {len(report.layers)} "
+        f"layers promoted, 8-bit weights {report.weights_8bit_share:.1%}, "
         f"activations {report.activations_8bit_share:.1%}"
     )
 
@@ -112,8 +119,10 @@ def quantize_with_peer(case: Case, path: Path, method: str) -> None:
 def accuracy(case: Case, target: str, scratch: Path, floor: float = 20) -> str:
     folder, here = scratch / f"{case.name}-{target}-{floor}", case.model.parent
     summary, usage = apart(fit, case, target, folder, here / "calibration.npz", floor)
+    if not folder.exists():
+        return f"failed ({summary}; {usage})"
     expected, actual = against_float(case, stage_files(folder), here / "evaluation.npz")
-    return f"{sqnr(expected, actual):.1f} dB ({summary}; {usage})"
+    return f"{as_read(case, expected, actual)} ({summary}; {usage})"
 
 
 def narrow(case: Case, target: str, scratch: Path) -> str:
@@ -125,7 +134,7 @@ def peer(case: Case, _: str, scratch: Path) -> str:
     for method in ("MinMax", "Percentile"):
         _, usage = apart(quantize_with_peer, case, path, method)
         expected, actual = against_float(case, [path], case.model.with_name("evaluation.npz"))
-        figures.append(f"{method} {sqnr(expected, actual):.1f} dB ({usage})")
+        figures.append(f"{method} {as_read(case, expected, actual)} ({usage})")
     return ", ".join(figures)
 
 
@@ -133,29 +142,12 @@ def memory(case: Case, target: str, scratch: Path) -> str:
     figures, path = [], scratch / "repeated.npz"
     arrays = dict(np.load(case.model.with_name("calibration.npz")))
     for times in (1, 10):
-        write_npz(path, {name: np.concatenate([array] * times) for name, array in arrays.items()})
+        # Each copy is shifted along its last axis, since repeats would be dropped.
+        shifted = {k: [np.roll(x, n, -1) for n in range(times)] for k, x in arrays.items()}
+        write_npz(path, {name: np.concatenate(copies) for name, copies in shifted.items()})
         _, usage = apart(fit, case, target, scratch / "repeated", path, 20)
         figures.append(f"{times * len(next(iter(arrays.values())))} samples: {usage}")
     return "; ".join(figures)
-
-
-def detector(case: Case, target: str, scratch: Path) -> str:
-    from PIL import Image
-
-    ((name, shape),) = case.shapes.items()
-    for kind in ("calibration", "evaluation"):
-        (photos,) = np.load(case.model.parents[1] / "resnet18" / f"{kind}.npz").values()
-        pixels = photos[:, 0].transpose(0, 2, 3, 1) * IMAGENET_DEVIATION + IMAGENET_MEAN
-        images = [
-            Image.fromarray(np.rint(x * 255).astype("uint8")).resize(shape[2:]) for x in pixels
-        ]
-        stacked = np.float32(images).transpose(0, 3, 1, 2)[:, None] / 255
-        write_npz(scratch / f"{kind}.npz", {name: stacked})
-    folder = scratch / f"{case.name}-{target}"
-    summary, usage = apart(fit, case, target, folder, scratch / "calibration.npz", 20)
-    pair = against_float(case, stage_files(folder), scratch / "evaluation.npz")
-    boxes, scores = zip(*(np.split(x, [BOX_ROWS], axis=2) for x in pair))
-    return f"boxes {sqnr(*boxes):.1f} dB, scores {sqnr(*scores):.1f} dB ({summary}; {usage})"
 
 
 def simulate(case: Case, folder: Path) -> str:
@@ -182,7 +174,7 @@ def htp(case: Case, target: str, scratch: Path) -> str:
     return isolated(simulate, case, folder)
 
 
-JOBS = {"default": accuracy} | {job.__name__: job for job in (narrow, peer, memory, detector, htp)}
+JOBS = {"default": accuracy} | {job.__name__: job for job in (narrow, peer, memory, htp)}
 
 
 def main() -> None:
@@ -193,7 +185,7 @@ def main() -> None:
     parser.add_argument("-t", "--target", action="append")
     parser.add_argument("--keep", type=Path, help="where to leave the fitted folders")
     options = parser.parse_args()
-    models = options.model or (["yolov8n"] if options.job == "detector" else MODELS)
+    models = options.model or [path.parent.name for path in options.folder.glob("*/evaluation.npz")]
     with tempfile.TemporaryDirectory() as temporary:
         (scratch := options.keep or Path(temporary)).mkdir(parents=True, exist_ok=True)
         for case in cases(options.folder, models):

@@ -22,6 +22,7 @@ _THICK_SLICE = 16
 _GAP, _ODDS = 16, 10**5
 _LEAST_FILL, _FILL_GAP_OCTAVES = 64, 3
 _LEAST_COUNT = 4
+_DEAD = 1e-6  # A channel that training turned off: this far below both 1 and the largest.
 _DOMINANT_OFFSET = 16
 _SPIKY = 10  # A kurtosis. That of normal noise is 3, and 6 behind a Relu.
 
@@ -147,7 +148,8 @@ def _parts(centred: Array, read: Array, axis: int, hints: Hints | None) -> Itera
     count, mean, variance = _moments(centred, read, axis)
     powers = np.where(count >= _LEAST_COUNT, variance, variance + mean**2)
     groups: list[tuple[Array, bool]] = []
-    left = np.flatnonzero(powers > 0 if hints else count > 0)
+    dead = _DEAD**2 * min(powers.max(), 1)
+    left = np.flatnonzero(powers > dead if hints else count > 0)
     if hints:
         others = tuple(other for other in range(centred.ndim) if other != axis)
         if hints.has_probabilities:

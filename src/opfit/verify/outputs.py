@@ -90,7 +90,10 @@ def check_output(
     error = np.abs(difference(reference, candidate))
     if noise is not None:
         # An element's own few trials may all have come out small, hence the median.
-        excused = (error > 0) & (error <= _NOISE_MARGIN * np.maximum(noise, np.median(noise)))
+        allowed = _NOISE_MARGIN * np.maximum(noise, np.median(noise))
+        if sqnr(reference, reference + noise) < min(sqnr(reference, candidate), floor):
+            allowed *= _NOISE_MARGIN  # As a whole, the original jumps further than we are from it.
+        excused = (error > 0) & (error <= allowed)
         candidate, error = np.where(excused, reference, candidate), np.where(excused, 0, error)
         unsettled = np.count_nonzero(excused & (noise > np.abs(reference) * _amplitude(floor)))
         if unsettled > size / 2 and _rate(reference, candidate, floor)[1] is None:
@@ -127,11 +130,12 @@ def _worst_part(reference: Array, candidate: Array, floor: float) -> tuple[str, 
         if np.any(readout.offset)
         else powers
     )
+    allowance = (_ROUNDING_AT_ONE[floor] / _amplitude(floor)) ** 2
     scale = min(1.0, float(max(reference.max(), -reference.min())))
-    rounding = np.maximum(_ULPS**2 * plain.squares, powers.size * scale**2)
-    least = rounding * (_ROUNDING_AT_ONE[floor] / _amplitude(floor)) ** 2
-    signal = powers.signal(powers.total / np.maximum(powers.size, 1))
-    signal = np.maximum(signal, np.minimum(least, np.maximum(plain.squares, least / _ULPS**2)))
+    least = np.maximum(
+        min(_ULPS**2 * allowance, 1) * plain.squares, allowance * powers.size * scale**2
+    )
+    signal = np.maximum(powers.signal(powers.total / np.maximum(powers.size, 1)), least)
     ratios = map(decibels, signal.tolist(), powers.noise.tolist())
     return min(zip((part.label for part in readout.parts), ratios), key=lambda pair: pair[1])
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from opfit import limits
 from opfit.analysis.work import byte_count
 from opfit.errors import OpfitError
@@ -29,7 +31,7 @@ _MAX_NAMES_SHOWN = 3
 _TIPPED_NOTE = (
     "An output is under {:g} dB because ties in the model's own quantizers tip the other way. The "
     "difference is within its quantization noise, and with the roundings taken out on both sides "
-    "they match at {:g} dB or more. If that is proof enough for you, add --no-verify."
+    "they match at {:g} dB or more."
 )
 
 
@@ -48,9 +50,8 @@ class Verifier:
         """What the stages that were compared last made of the first feed."""
         samples = () if samples is None else samples
         runnable, self._found = self._run_original(model, samples)
-        if self._runner.is_random and (
-            self._found.refusals or self._found.discarded
-        ):  # Those runs drew numbers too.
+        # Runs that were refused or discarded drew random numbers too.
+        if self._runner.is_random and (self._found.refusals or self._found.discarded):
             self._found.outputs = self._run([runnable])
         self._graph = graph
         self._original = self._standard(runnable, graph, self._found.outputs, self.floor)
@@ -107,7 +108,7 @@ class Verifier:
     def _checks(
         self, stages: Sequence[Path | Graph], reference: Graph | None
     ) -> tuple[list[OutputCheck], list[str]]:
-        """A check for each output, and a note if tipped quantizers explain a mismatch."""
+        """A check for each output, and a note if tipped quantizers explain a difference."""
         against = self._standard_of(reference, self.floor) if reference else self._original
         self.computed = {}
         results = self._run(stages, self.computed)
@@ -124,6 +125,10 @@ class Verifier:
         )
         if any(smooth.check(name, results).outcome != "match" for name in wrong):
             return checks, []
+        tipped = "it is within the original's own quantization noise"
+        checks = [
+            replace(c, outcome="match", detail=tipped) if c.name in wrong else c for c in checks
+        ]
         return checks, [_TIPPED_NOTE.format(self.floor, smooth.floor)]
 
     def _run_original(
