@@ -57,14 +57,18 @@ def test_two_wrong_rewrites_are_both_found(fitted):
     assert set(out.result.blamed) == {"softsign-without-abs", "drop-the-addend"}
 
 
-def test_where_every_chain_is_wrong_only_exact_rewrites_are_kept(fitted):
-    def wrong(index):
+def test_where_too_many_are_wrong_only_exact_rewrites_are_kept(fitted):
+    def wrong(op):
         def build(b, node):
             return b.op("Relu", node.x)
 
-        build.__name__ = f"wrong_{index}"
-        return rewrite("Erf")(build)
+        build.__name__ = f"wrong_{op.lower()}"
+        return rewrite(op)(build)
 
-    text = "x[1,4,8,8] #w[4,4,3,3] | c = Conv(x, w) y = Erf(c)"
-    out = fitted(text, "rml-directml", rewrites=[wrong(index) for index in range(3)])
-    assert (out.result.blamed, out.devices) == (("wrong-0",), "ah")
+    ops = ["Erf", "Sin", "Cos", "Softsign", "Softplus", "Elu", "Selu"]
+    body = " ".join(f"t{index + 1} = {op}(t{index})" for index, op in enumerate(ops))
+    text = f"x[1,4,8,8] #w[4,4,3,3] | t0 = Conv(x, w) {body}"
+    out = fitted(text, "sima", deny=ops, rewrites=[*map(wrong, ops)])
+    assert len(out.result.blamed) > 5
+    assert {applied.exactness for applied in out.result.rewrites} <= {"exact"}
+    assert (out.devices, set(out.operators("host"))) == ("ah", set(ops))

@@ -17,7 +17,7 @@ _TOLERANCE = 1e-4
 @dataclass(frozen=True, slots=True)
 class Padding:
     source: str
-    """The input that tells: a mask of [batch, length], or a length for each of the batch."""
+    """The input that tells: a flag for each position, or a length for each of the batch."""
     length: int
     axis: int = 1
     is_inverted: bool = False
@@ -26,7 +26,8 @@ class Padding:
     def real(self, feeds: Tensors, rank: int) -> Array:
         """False at the padding, shaped to broadcast against a tensor of this rank."""
         given = feeds[self.source]
-        flags = given != 0 if given.ndim == 2 else np.arange(self.length) < given.reshape(-1, 1)
+        rows = given.reshape(len(given), -1)
+        flags = rows != 0 if given.ndim > 1 else np.arange(self.length) < rows
         shape = [len(flags), *(self.length if axis == self.axis else 1 for axis in range(1, rank))]
         return np.asarray(flags != self.is_inverted).reshape(shape)
 
@@ -41,7 +42,9 @@ def find_padding(
         if (feeds := next(mixed, None)) is None:
             continue
         before = run(feeds)
-        readings = (padding, replace(padding, is_inverted=True))[: feeds[padding.source].ndim]
+        readings = (padding, replace(padding, is_inverted=True))[
+            : min(feeds[padding.source].ndim, 2)
+        ]
         passing = [_isolated(each, sequences, feeds, before, run) for each in readings]
         for name in before:
             agreeing = [each[name] for each in passing if name in each]
@@ -57,8 +60,8 @@ def _candidates(graph: Graph) -> Iterator[tuple[Padding, list[str]]]:
     for name, value in inputs.items():
         role = role_of(graph, value)
         others = {key: x for key, x in inputs.items() if x.rank > 1 and x is not value}
-        if role.is_mask and value.rank == 2:
-            positions = value.shape
+        if role.is_mask and value.rank > 1 and value.size == value.shape[0] * max(value.shape[1:]):
+            positions = value.shape[0], max(value.shape[1:])
         elif role.is_length and role.limit and value.rank == 1:
             positions = value.size, role.limit - 1
         else:

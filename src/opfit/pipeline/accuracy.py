@@ -37,9 +37,7 @@ def with_accuracy(job: Job, compiled: Compiled, verifier: Verifier | None) -> Co
     setting = job.unquantized, steps, job.min_sqnr, not verifier.samples
     try:
         return replace(compiled, unquantized=measure_unquantized(stages, compiled.files, *setting))
-    except (
-        RunError
-    ):  # Of an operator that onnxruntime lacks. The summary says that it is unmeasured.
+    except RunError:  # onnxruntime lacks an operator. The summary says "not measured".
         return compiled
 
 
@@ -54,6 +52,9 @@ def more_accurately(
         steps = _sound_steps(verifier) if verifier else []
         samples = config.split.steering if config else [feeds for feeds, _ in steps]
         remedies = overflowing(compiled.placed.stages, samples[:_UNQUANTIZED_SAMPLES])
+        layers = (node for node in job.model.graph.nodes if macs(node))
+        if report.on_probes and any(node.name in remedies for node in layers):
+            return None  # Made-up inputs are no ground for giving up real work.
     if config and compiled.quantized and compiled.quantized.is_exhausted:
         remedies |= _state_updates(job.model.graph, config.states)
     if remedies.keys() - context.host.keys():

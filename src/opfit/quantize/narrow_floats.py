@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import onnx
 
 from opfit.evaluate.evaluator import Evaluator
 from opfit.evaluate.outputs import is_measurable, readout_of, watched_tensors
+from opfit.evaluate.padding import Padding, find_padding
 from opfit.formats.onnx.source import Source, open_model
 from opfit.ir.builder import Builder
 from opfit.ir.graph import FLOAT32, Value
@@ -19,7 +20,7 @@ from opfit.ir.types import code_of
 from opfit.partition.stages import Stage
 from opfit.quantize.config import Tensors
 from opfit.quantize.qdq.encoding import dtype_for
-from opfit.results.quantization import Quantization
+from opfit.results.quantization import OutputAccuracy, Quantization
 from opfit.runtime.observing import observe
 from opfit.runtime.runner import Runner
 from opfit.targets.legality import LegalityChecker
@@ -50,12 +51,20 @@ def measure_unquantized(
         _with_rounding(open_model(file), code) if stage.device == "accelerator" else file
         for stage, file in zip(stages, files)
     ]
-    readouts = {
-        name: readout_of(value, [each[name] for each in references], feeds)
-        for name, value in watched.items()
-    }
     results = runner.run(rounded, feeds, watched)
-    outputs = Evaluator(readouts, feeds, references).accuracies(results, floor)
+
+    def accuracies(padding: Mapping[str, Padding]) -> list[OutputAccuracy]:
+        readouts = {
+            name: readout_of(value, [each[name] for each in references], feeds, padding.get(name))
+            for name, value in watched.items()
+        }
+        return Evaluator(readouts, feeds, references).accuracies(results, floor)
+
+    outputs = accuracies({})
+    if not all(output.passed for output in outputs):  # Finding the padding takes more runs.
+        outputs = accuracies(
+            find_padding(whole, feeds, lambda x: runner.run(files, [x], watched)[0])
+        )
     passed = all(output.passed for output in outputs)
     return Quantization(
         passed, checker.precision, floor, 0, len(feeds), (*outputs,), on_probes=on_probes
