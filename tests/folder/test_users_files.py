@@ -1,6 +1,5 @@
 """What users stored opens, and nothing of theirs is lost, misread or mixed up."""
 
-import os
 from pathlib import Path
 
 import numpy as np
@@ -75,7 +74,7 @@ def test_run_replaces_nothing_but_an_earlier_result(output):
 def test_a_model_that_is_replaced_in_mid_run_is_refused():
     def replace(*_):
         onnx.save(named(MODEL, seed=1)[0], "new.onnx")
-        os.replace("new.onnx", "model.onnx")
+        Path("new.onnx").replace("model.onnx")
 
     with pytest.raises(opfit.OpfitError, match="was changed while"):
         opfit.fit("model.onnx", "sima", "out", progress=replace)

@@ -19,7 +19,6 @@ Tensors: TypeAlias = Mapping[str, Array]
 _THICK_PART = 8
 """With fewer numbers than this, one sample's output is small by chance, and not for being quiet."""
 _QUIETEST, _SILENT = 1e-6, 1e-10  # Shares of the usual power.
-_LEAST_SCORE = 0.1
 _STREAM_BLOCKS = 8
 _LEAST_FOR_INTERVAL = 2
 _DB_PER_NEPER = 10 / math.log(10)
@@ -113,9 +112,9 @@ class Evaluator:
         is_probability = np.array([part.is_probability for part in self._readouts[name].parts])
         about_mean = powers.signal(self._means[name])
         # A quiet sample lies near zero, however far that is from the mean of the loud ones.
-        own = np.where(is_probability, about_mean, np.minimum(about_mean, powers.squares))
-        least = np.where(is_probability, np.minimum(usual, _LEAST_SCORE**2), _QUIETEST * usual)
-        return np.asarray(np.where(own > _SILENT * usual, np.maximum(own, least), usual))
+        own = np.minimum(about_mean, powers.squares)
+        has_own = (own > _SILENT * usual) & ~is_probability
+        return np.asarray(np.where(has_own, np.maximum(own, _QUIETEST * usual), usual))
 
     def _by_part(self, name: str, results: Sequence[Tensors]) -> Iterator[tuple[str, Estimate]]:
         powers = self._powers(name, results)
@@ -128,10 +127,10 @@ class Evaluator:
                 continue
             is_fixed_scale = part.is_probability or part.label == FILLS
             signal, loudness = own[:, index], own[:, index] / np.maximum(count, 1)
-            if count.mean() >= _THICK_PART:  # Every sample weighs the same, be it loud or quiet.
-                signal, noise = np.ones_like(signal), noise / signal
-            elif is_fixed_scale:
+            if is_fixed_scale:  # A score is read against a threshold, however quiet its sample.
                 signal = about_mean[:, index]
+            elif count.mean() >= _THICK_PART:  # Every sample weighs the same, be it loud or quiet.
+                signal, noise = np.ones_like(signal), noise / signal
             else:
                 loudness = self._loudness
                 signal = _thin_signal(about_mean[:, index], powers.squares[:, index], loudness)

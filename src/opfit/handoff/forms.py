@@ -43,7 +43,7 @@ def in_float16(graph: Graph, nodes: Collection[Node], half_borders: bool = False
 
     inputs = {name: retyped(value, half_borders) for name, value in graph.inputs.items()}
     for node in graph.nodes:
-        is_half = node in nodes and node.op not in ("QuantizeLinear", "DequantizeLinear")
+        is_half = node in nodes and not node.op.lower().endswith("quantizelinear")
         operands = [value and form(value, is_half) for value in node.inputs]
         outputs = [retyped(value, is_half) for value in node.outputs]
         attrs = {**node.attrs, "to": code_of(outputs[0].dtype)} if node.op == "Cast" else node.attrs

@@ -19,6 +19,7 @@ from opfit.verify.outputs import has_nan
 from opfit.verify.verifier import Verifier
 
 _UNQUANTIZED_SAMPLES = 4
+_MOST_MARGIN_DB = 4
 _STATE_REASON = "It updates a state that drifts in the device's precision."
 
 
@@ -59,13 +60,14 @@ def more_accurately(
         remedies |= _state_updates(job.model.graph, config.states)
     if remedies.keys() - context.host.keys():
         return replace(retry, context=context.with_host(remedies), as_written={})
-    if config is None or config.fold or not config.scheme.needs_calibration:
+    if config is None or not config.has_next_fold:
         return None
     if compiled.quantized and compiled.quantized.is_exhausted:
         return None
     # The search was too hopeful. It starts afresh with more margin, and other samples certify it.
     shortfall = config.min_sqnr - min(output.sqnr for output in report.outputs)
-    config = replace(config, fold=1, extra_margin=min(shortfall, 6) + 1)
+    margin = config.extra_margin + min(shortfall, _MOST_MARGIN_DB) + 1
+    config = replace(config, fold=config.fold + 1, extra_margin=margin)
     return replace(retry, context=replace(context, quantization=config))
 
 

@@ -12,7 +12,7 @@ from opfit.evaluate.state import States
 from opfit.ir.graph import Array
 from opfit.progress import Progress
 from opfit.samples.reader import Samples
-from opfit.samples.splitting import LEAST_SAMPLES, Split, distinct, split
+from opfit.samples.splitting import LEAST_SAMPLES, Split, distinct, fold_count, split
 from opfit.targets.legality import LegalityChecker
 from opfit.targets.schemes import Scheme
 
@@ -45,9 +45,9 @@ class QuantizationConfig:
     skip: Collection[str]
     progress: Progress
     fold: int = 0
-    """Which samples certify. A second try takes others than the first."""
+    """Which samples certify. Each try takes others."""
     extra_margin: float = 0
-    """By how many dB the first try fell short."""
+    """In dB, for what earlier tries fell short by."""
 
     @property
     def scheme(self) -> Scheme:
@@ -57,6 +57,11 @@ class QuantizationConfig:
     @property
     def lacks_samples(self) -> bool:
         return self.scheme.needs_calibration and len(self.samples or ()) < LEAST_SAMPLES
+
+    @property
+    def has_next_fold(self) -> bool:
+        samples = self.samples if self.scheme.needs_calibration else None
+        return samples is not None and self.fold + 1 < fold_count(samples)
 
     @cached_property
     def split(self) -> Split:

@@ -13,8 +13,9 @@ from opfit.samples.reader import Samples
 LEAST_SAMPLES = 4
 MOST_CERTIFYING, _MOST_STEERING = 128, 32
 # Runs of samples take these roles in turn, so that a sorted set shows each role all of its kinds,
-# while neighbours, such as frames of a video, mostly share one. The second order is for a retry.
-_ROLES = ("C..SC...C.S.C.S.", "..C..SC..SC..SC.")
+# while neighbours, such as frames of a video, mostly share one. Each retry takes the next order.
+_ROLES = ("C..SC...C.S.C.S.", "..C.S.C.S.C.S.C.", ".CS..CS..CS..C..")
+_ROLES_OF_FEW = ("C.C.S..", ".C.C..S")
 _SKETCH = 128
 _SAME = 0.01
 
@@ -25,11 +26,15 @@ class Split(NamedTuple):
     certification: Sequence[Mapping[str, Array]]
 
 
+def fold_count(samples: Samples) -> int:
+    return len(_ROLES if len(samples) >= len(_ROLES[0]) else _ROLES_OF_FEW)
+
+
 def split(samples: Samples, fold: int = 0) -> Split:
-    """About a quarter certifies, and a fifth steers. The two folds certify on different samples."""
+    """About a quarter certifies, and a fifth steers. Each fold certifies on other samples."""
     roles, count = _ROLES[fold], len(samples)
     if count < len(roles):
-        roles = ("C.C.S..", ".C.C..S")[fold][:count].ljust(count, ".")
+        roles = _ROLES_OF_FEW[fold][:count].ljust(count, ".")
     runs = np.array_split(np.arange(count), len(roles))
 
     def taking(role: str, most: int) -> list[int]:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from opfit.ir.graph import FLOAT32, Array, Value
 from opfit.quantize.calibrate.observers import Hessian
-from opfit.quantize.calibrate.ranges import RangeMargin, Ranges
+from opfit.quantize.calibrate.ranges import RangeMargin, Ranges, Roles
 from opfit.quantize.config import CORRECT_BIAS, GPTQ, QuantizationConfig, Tensors
 from opfit.quantize.qdq.encoding import Encoding, dtype_for, encode_constant, encode_range
 from opfit.quantize.qdq.imported import encoding_of, imported_encoding
@@ -41,14 +41,13 @@ class Calibration:
         network: Network,
         config: QuantizationConfig,
         margins: Mapping[str, RangeMargin],
-        masks: Collection[str],
+        roles: Roles,
     ) -> None:
-        """`masks` names the tensors that bring a fill to a Softmax."""
         self.network = network
         self.widened: set[tuple[Layer, str]] = set()
         """The layers, with their precisions, whose weight scale had to grow for the bias to fit."""
         self._skip = config.skip
-        self.ranges = Ranges(network, config.ranges, margins, masks)
+        self.ranges = Ranges(network, config.ranges, margins, roles)
         self._narrowings: dict[Value, float] = {}
         self._hessians: dict[Layer, Hessian] = {}
         self._encodings: dict[Value, dict[Format, Encoding]] = defaultdict(dict)

@@ -11,10 +11,11 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from opfit.analysis.bounds import bounds
-from opfit.analysis.masks import LEAST_FILL
+from opfit.analysis.masks import LEAST_FILL, fill_holders
+from opfit.evaluate.outputs import light_tail
 from opfit.ir import params
 from opfit.ir.graph import FLOAT32, Array, Graph, Node, Value
-from opfit.ir.schemas import ELEMENTWISE, RESHAPES
+from opfit.ir.schemas import ELEMENTWISE, MOVERS, RESHAPES
 from opfit.quantize.calibrate.observers import Histogram
 from opfit.quantize.config import RangeMethod
 from opfit.quantize.equalize.channel_scales import gate_floors
@@ -28,6 +29,9 @@ _FRACTIONS = 2 ** -np.linspace(0, 8, 129)
 _STEPS = 255
 _HEADROOM = 2.0
 _TAIL_VALUES = 32
+_CLIP_WEIGHT, _PEAK_WEIGHT = 4, 300
+"""How much more an error counts if it is from clipping, which hits the features that matter. The
+second is for a model that gives scores: its rare, large activations are the detections."""
 _MAX_CURVE_NODES = 24
 _SURE_LOGIT = 5.0
 _FILL_GAP = 30  # A logit this far below the largest counts for nothing, even in 16 bits.
@@ -43,6 +47,23 @@ class RangeMargin(NamedTuple):
     """Other inputs will be clipped as the samples are by a range that is this much narrower."""
 
 
+class Roles(NamedTuple):
+    """The names of the tensors whose use, on either device, says more than the samples do."""
+
+    masks: Collection[str]
+    """They bring a fill to a Softmax."""
+    score_logits: Collection[str]
+    """A Sigmoid turns them into scores. The samples may have held nothing that scores high."""
+
+    @classmethod
+    def of(cls, whole: Graph) -> Roles:
+        logits = {node.x for node in light_tail(whole.output_values) if node.op == "Sigmoid"}
+        for node in reversed(whole.nodes):
+            if node.op in MOVERS and not logits.isdisjoint(node.outputs):
+                logits.update(node.activations)
+        return cls(*({whole.names[x] for x in found} for found in (fill_holders(whole), logits)))
+
+
 class Ranges:
     """Watches the layers' outputs, then gives each a range."""
 
@@ -51,12 +72,13 @@ class Ranges:
         network: Network,
         method: RangeMethod,
         margins: Mapping[str, RangeMargin],
-        masks: Collection[str],
+        roles: Roles,
     ) -> None:
         self._network, self._method, self._margins = network, method, margins
-        self.masks = {value for value in network.sources if value.name in masks}
+        self.masks = {value for value in network.sources if value.name in roles.masks}
         self._floors = {v: f for g in network.graphs.values() for v, f in gate_floors(g).items()}
-        self._score_logits = _score_logits(network)
+        self._score_logits = {x for x in network.sources if x.name in roles.score_logits}
+        self._clip_weight = _PEAK_WEIGHT if roles.score_logits else _CLIP_WEIGHT
         self._histograms: dict[Value, Histogram] = defaultdict(Histogram)
         self._least_row_peaks: dict[Node, float] = {}
         self._chosen: dict[tuple[Value, int], tuple[float, float]] = {}
@@ -133,7 +155,8 @@ class Ranges:
             return max(low, floor), high
         if bits > 8:
             return low, high
-        return _least_error(centres, counts, min(low, 0), max(high, 0), self._curve(value))
+        ends = min(low, 0), max(high, 0)
+        return _least_error(centres, counts, *ends, self._curve(value), self._clip_weight)
 
     def _with_unseen_tails(self, value: Value, low: float, high: float) -> tuple[float, float]:
         """Few values understate a range. An end that reaches the last of them is moved out."""
@@ -141,7 +164,7 @@ class Ranges:
         if self._method != "mse" or low >= high:
             return low, high
         centres, counts = histogram.bins()
-        limits, span = bounds(value), high - low
+        limits, span = bounds(value), (high - low) / self._clip_weight
         if low < 0 and low <= centres[0]:
             low = max(low - _tail_allowance(-centres, counts, span), limits.low)
         if high > 0 and high >= centres[-1]:
@@ -189,19 +212,6 @@ class Ranges:
         return lambda points: points
 
 
-def _score_logits(network: Network) -> set[Value]:
-    """What a Sigmoid turns into scores. The samples may have held nothing that scores high."""
-    found: set[Value] = set()
-    for layer in reversed(network.layers):
-        is_gate = any(reader.op == "Mul" for reader in network.readers.get(layer.outputs[0], ()))
-        passes_on = (layer.keeps_scale or layer.op == "Concat") and found.intersection(
-            layer.outputs
-        )
-        if passes_on or (layer.op == "Sigmoid" and not is_gate):
-            found.update(layer.inputs)
-    return found
-
-
 def _tail_allowance(descending: Array, counts: Array, span: float) -> float:
     """How far past the largest value clipping costs as much as rounding, in an exponential tail."""
     total = counts.sum()
@@ -212,7 +222,7 @@ def _tail_allowance(descending: Array, counts: Array, span: float) -> float:
 
 
 def _least_error(
-    centres: Array, counts: Array, low: float, high: float, curve: Curve
+    centres: Array, counts: Array, low: float, high: float, curve: Curve, clip_weight: float
 ) -> tuple[float, float]:
     """The range with the least squared error, from clipping and rounding, after the curve."""
 
@@ -233,6 +243,6 @@ def _least_error(
     over, spared_over = tail(highs, centres > highs[:, None])
     inside = np.maximum(exposed.sum() - spared_under[:, None] - spared_over, 0)
     rounding = ((highs - lows[:, None]) / _STEPS) ** 2 / 12 * inside
-    errors = under[:, None] + over + rounding
+    errors = clip_weight * (under[:, None] + over) + rounding
     best_low, best_high = np.unravel_index(errors.argmin(), errors.shape)
     return float(lows[best_low]), float(highs[best_high])

@@ -34,6 +34,8 @@ Graphs = Mapping[int, Graph]
 
 # Equalizing takes away the room that small channels had for the unforeseen, so it has to pay.
 _LEAST_BENEFIT, _LEAST_BENEFIT_IN_NEED = 4.0, 1.5
+_WORTH_THE_RISK_DB = 2.0
+_TELLING_DB = 15.0  # Below this, errors no longer add up, and a trial says little.
 _TRIAL_SAMPLES, _ROUGH_SAMPLES = 16, 2
 _WIDE_WEIGHTS_SHARE = 0.1
 """If more of the work than this would lose its narrow weights, channel scales are tried first."""
@@ -61,8 +63,10 @@ def add_channel_scales(stages: Sequence[Stage], config: QuantizationConfig) -> G
     gates = [scale for graph in simulator.graphs.values() for scale in gate_scales(graph)]
     if gates and reached < max(config.min_sqnr, GOOD_DB):
         gated, useful = _trial(simulator, gates)
-        if (gated_reach := tuner.reached(gated)) > reached + 1:
-            simulation, reached, scales = gated, gated_reach, useful
+        if (plain := _sqnr(simulator, simulation)) < _TELLING_DB or _sqnr(
+            simulator, gated
+        ) > plain + 1:
+            simulation, reached, scales = gated, tuner.reached(gated), useful
         del gated
     if reached < config.min_sqnr and (more := [*_border_scales(tuner, simulation)]):
         del simulation  # Before the next step takes as much memory.
@@ -73,16 +77,32 @@ def add_channel_scales(stages: Sequence[Stage], config: QuantizationConfig) -> G
 def equalize_channels(stages: Sequence[Stage], config: QuantizationConfig) -> Graphs:
     simulator = Simulator(stages, config)
     equalized = _rotated(simulator, _equalized(simulator, simulator.graphs)[0])
-    return {i: graph for i, graph in equalized.items() if graph.nodes != simulator.graphs[i].nodes}
+    changed = {
+        i: graph for i, graph in equalized.items() if graph.nodes != simulator.graphs[i].nodes
+    }
+    if changed and not any(map(scale_names, simulator.graphs.values())):
+        rough = Simulator(stages, config, _TRIAL_SAMPLES)
+        plain = _sqnr(rough, _calibrated(rough, simulator.graphs))
+        needed = plain + _WORTH_THE_RISK_DB
+        if plain > _TELLING_DB and _sqnr(rough, _calibrated(rough, equalized)) < needed:
+            return {}
+    return changed
+
+
+def _sqnr(simulator: Simulator, simulation: Simulation) -> float:
+    return min((estimate.sqnr for estimate in simulator.estimates(simulation)), default=0)
+
+
+def _calibrated(simulator: Simulator, graphs: Graphs) -> Simulation:
+    margins = range_margins(graphs.values(), simulator.config.scheme, len(simulator.samples))
+    return simulator.calibrate(graphs, margins)
 
 
 def _trial(
     simulator: Simulator, scales: Collection[ChannelScale]
 ) -> tuple[Simulation, list[ChannelScale]]:
     graphs, useful = _useful(simulator, scales)
-    graphs = _rotated(simulator, graphs)
-    margins = range_margins(graphs.values(), simulator.config.scheme, len(simulator.samples))
-    return simulator.calibrate(graphs, margins), useful
+    return _calibrated(simulator, _rotated(simulator, graphs)), useful
 
 
 def _useful(

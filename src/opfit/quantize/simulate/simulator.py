@@ -7,7 +7,6 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from opfit.analysis.masks import fill_holders
 from opfit.analysis.work import macs
 from opfit.evaluate.evaluator import Estimate, Evaluator
 from opfit.evaluate.outputs import readout_of, watched_tensors
@@ -17,7 +16,7 @@ from opfit.evaluate.state import feed_back
 from opfit.ir.graph import Graph, Value
 from opfit.partition.stages import Stage
 from opfit.quantize.calibrate.calibration import Calibration
-from opfit.quantize.calibrate.ranges import RangeMargin
+from opfit.quantize.calibrate.ranges import RangeMargin, Roles
 from opfit.quantize.config import QuantizationConfig, Tensors
 from opfit.quantize.qdq.encoding import Encoding
 from opfit.quantize.qdq.imported import strip_pairs
@@ -67,8 +66,7 @@ class Simulator:
         self, graphs: Mapping[int, Graph], margins: Mapping[str, RangeMargin]
     ) -> Simulation:
         self._interpreter.forget_constants()
-        masks = {self.whole.names[value] for value in fill_holders(self.whole)}
-        calibration = Calibration(self.network(graphs), self.config, margins, masks)
+        calibration = Calibration(self.network(graphs), self.config, margins, Roles.of(self.whole))
         self.each_sample("Calibrating", calibration.observe)
         return Simulation(calibration, self.precisions, {})
 
