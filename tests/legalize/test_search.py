@@ -106,3 +106,13 @@ def test_declining_and_a_fault_are_told_apart():
 def test_a_rewrite_that_spreads_nan_keeps_off_a_node_that_may_read_one():
     assert lowered(spreading)[0] == ["Mul"]
     assert lowered(spreading, is_finite=False)[0] is None
+
+
+def test_a_chain_that_cannot_win_is_not_built():
+    @rewrite("Neg")
+    def in_many_parts(b, node):
+        b.expect(nodes=100)
+        raise AssertionError("it was built")
+
+    _, trace = lowered(by_two_products, in_many_parts)
+    assert outcomes(trace)["in-many-parts"] == "pruned"

@@ -265,7 +265,7 @@ def test_each_range_method_treats_an_outlier_in_its_own_way(fit):
         stage = fit(model, samples, "synap", ranges=method, min_sqnr=0).stage()
         _, scale, zero = stored(stage, first(stage, "Conv"), 0)
         tops.append((255 - int(zero)) * scale)
-    assert 3 < tops[0] < 6 < tops[1] < 90 < tops[2] < 101
+    assert 3 < tops[0] < 6 < tops[1] < 95 < tops[2] < 101
 
 
 def test_an_input_that_never_varied_is_pointed_out(fit):

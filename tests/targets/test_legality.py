@@ -1,10 +1,14 @@
 """How the judge reads precisions, idioms, open shapes and the user's options."""
 
+from random import Random
+
 import pytest
+from random_graphs import random_model
 from targets.checking import assess, assess_all, graph_of
 from targets.limits.edges import GELU, quantized
 
 from opfit.errors import OpfitError
+from opfit.formats.onnx.load import load
 from opfit.ir.builder import Builder
 from opfit.ir.graph import FLOAT32, Value
 from opfit.targets.catalog import builtin_names, load_target
@@ -245,3 +249,11 @@ def test_any_property_can_be_asked_of_any_node(text):
                 continue
             values = value if isinstance(value, tuple) else (value,)
             assert all(isinstance(each, bool | int | float | str | None) for each in values)
+
+
+@pytest.mark.parametrize("target", builtin_names())
+def test_remembering_like_nodes_changes_no_verdict(target):
+    checker = LegalityChecker(load_target(target))
+    for seed in range(40):
+        for node in load(random_model(Random(seed))[0]).graph.nodes:
+            assert checker.assess(node) == LegalityChecker(checker.target).assess(node)

@@ -182,7 +182,7 @@ def test_half_precision_and_quantized_models_have_the_lower_floor(coarse):
     assert not verify(f"{coarse} y = Relu(a)", f"{coarse} y = Sigmoid(a)").passed
 
 
-def test_tipped_quantizers_fail_and_are_named_if_the_rest_is_right():
+def test_tipped_quantizers_match_and_are_named_if_the_rest_is_right():
     def network(gain, step="third"):
         return f"""p = QuantizeLinear(x, third, z) a = DequantizeLinear(p, third, z)
             b = Mul(a, {gain})
@@ -191,7 +191,7 @@ def test_tipped_quantizers_fail_and_are_named_if_the_rest_is_right():
     halves = {"half": 0.5, "above": 0.500001, "off": 0.505}
     form = {"z": np.int8(0)} | {name: np.float32(value) for name, value in halves.items()}
     found = verify(network("half"), network("above"), **form)
-    assert (found.passed, found.sqnr < 40) == (False, True)
+    assert (found.passed, found.sqnr < 40) == (True, True)
     assert "with the roundings taken out on both sides they match at 70 dB" in found.notes[0]
     for wrong in (network("off"), network("above", "three")):
         found = verify(network("half"), wrong, **form)

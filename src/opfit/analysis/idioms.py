@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from opfit.analysis.caching import graph_analysis
 from opfit.analysis.curves import recognize_curve
@@ -12,8 +13,7 @@ from opfit.ir import params
 from opfit.ir.graph import FLOATS, Graph, Node, Value, nodes_between
 
 
-@dataclass(frozen=True, slots=True)
-class Idiom:
+class Idiom(Struct, frozen=True):
     """`y` is the function `name` of `x`, and nothing else reads the values in between.
 
     The names: Gelu, GeluTanh, HardSwish, Swish, QuickGelu, Rsqrt, Log2, Log10, LayerNorm, RMSNorm,
@@ -24,7 +24,7 @@ class Idiom:
     x: Value
     y: Value
     nodes: list[Node]
-    details: Mapping[str, Any] = field(default_factory=dict)
+    details: Mapping[str, Any] = {}
 
 
 class IdiomRole(NamedTuple):

@@ -28,7 +28,6 @@ from opfit.runtime.observing import measure_sizes
 from opfit.targets.catalog import TargetLike, load_target
 from opfit.targets.legality import LegalityChecker
 from opfit.verify.diagnosis import blaming_a_broken_model
-from opfit.verify.verifier import Verifier
 
 if TYPE_CHECKING:
     from opfit.quantize.config import Metric, RangeMethod
@@ -114,7 +113,11 @@ def fit(
         ThreadPoolExecutor(1) as pool,
     ):
         # onnxruntime runs the original on one core while the graph is rewritten on another.
-        verifier = pool.submit(Verifier, loaded, samples) if verify else None
+        verifier = None
+        if verify:
+            from opfit.verify.verifier import Verifier
+
+            verifier = pool.submit(Verifier, loaded, samples)
         unquantized = device if device and device.scheme and not context.quantization else None
         job = Job(loaded, out.path, verifier, unquantized, min_sqnr, progress)
         compiled = compile_model(job, context)

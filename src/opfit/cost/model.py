@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from opfit.analysis.work import byte_count, elements, macs
 from opfit.ir import params
@@ -10,8 +10,7 @@ from opfit.ir.graph import Node, Value
 from opfit.ir.schemas import RESHAPES
 
 
-@dataclass(frozen=True, slots=True)
-class CostModel:
+class CostModel(Struct, frozen=True):
     """Time, in units of one 8-bit element read or written by the fastest engine.
 
     The defaults rank alternatives on a generic accelerator. They predict no chip's milliseconds.

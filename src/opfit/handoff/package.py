@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from msgspec import Struct
+
 from opfit.handoff.naming import has_plain_names, with_plain_names
 from opfit.ir.graph import Array, Graph, Node
 from opfit.ir.serialize import node_names
@@ -25,8 +27,7 @@ Feeds: TypeAlias = Mapping[str, Array]
 _MAX_SAMPLES, _BATCH = 128, 8
 
 
-@dataclass(frozen=True, slots=True)
-class Instructions:
+class Instructions(Struct, frozen=True):
     """What a vendor's `write` gives for the README. The commands run in vendor/."""
 
     text: str

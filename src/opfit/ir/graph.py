@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
+from msgspec import Struct
 
 from opfit.ir.schemas import attribute_defaults
 
@@ -162,8 +163,7 @@ class Value:
         return f"{'#' if self.constant else '%'}{self.name}:{self.dtype}{dims}"
 
 
-@dataclass(frozen=True, slots=True)
-class Origin:
+class Origin(Struct, frozen=True):
     """Where a node came from: the user's nodes, by name, and the rewrites applied since."""
 
     nodes: tuple[str, ...] = ()

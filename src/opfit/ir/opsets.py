@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import numpy as np
 import onnx
+from msgspec import Struct
 
 from opfit.ir.graph import FLOAT32, FLOATS, INT64, OPAQUE, Array, Value
 from opfit.ir.schemas import (
@@ -30,8 +30,7 @@ class NotInOpset(Exception):
     """The opset has no single node for this. The message says what it lacks."""
 
 
-@dataclass(frozen=True, slots=True)
-class ExportedNode:
+class ExportedNode(Struct, frozen=True):
     """A node's inputs and attributes as a file holds them. An array is a parameter input."""
 
     inputs: list[Value | Array | None]

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import onnx
+from msgspec import Struct
 
 from opfit.errors import OpfitError
 from opfit.ir.graph import OPAQUE, Array, Body, Graph, Namer, Node, Value
@@ -20,8 +20,7 @@ _INLINE_BYTES = 1024
 _MAX_ORIGINS_SHOWN = 16
 
 
-@dataclass(frozen=True, slots=True)
-class Encoded:
+class Encoded(Struct, frozen=True):
     """A model that lacks its large initializers, which the writer streams in."""
 
     model: onnx.ModelProto

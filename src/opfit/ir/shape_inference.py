@@ -32,6 +32,8 @@ def infer(
         if math.prod(shape) != x.size:
             raise ShapeError(f"cannot reshape {list(x.shape)} to {list(shape)}")
         return [Value(x.dtype, shape)]
+    if x and x.static and len(inputs) == 1 and (shape := _moved_shape(op, x.shape, attrs)):
+        return [Value(x.dtype, shape)]
     key = (op, count, frozen(attrs), *map(_type_key, inputs))
     outputs = _remembered.get(key)
     if outputs is None:
@@ -39,6 +41,22 @@ def infer(
             _remembered.clear()
         outputs = _remembered[key] = _ask_onnx(op, inputs, attrs, count)
     return [output.twin() for output in outputs]
+
+
+def _moved_shape(op: str, shape: Sequence[int], attrs: Mapping[str, Any]) -> list[int] | None:
+    """The search makes these by the thousand, no two alike. Unusual forms are left to ONNX."""
+    if op == "Transpose" and sorted(attrs.get("perm", ())) == list(range(len(shape))):
+        return [shape[axis] for axis in attrs.get("perm", ())]
+    axes = attrs.get("axes", ()) if op == "Slice" else ()
+    steps = attrs.get("steps") or (1,) * len(axes)
+    if not axes or len(set(axes)) < len(axes) or min(axes) < 0 or max(axes) >= len(shape):
+        return None
+    if {len(attrs["starts"]), len(attrs["ends"]), len(steps)} != {len(axes)} or min(steps) < 1:
+        return None
+    sizes = list(shape)
+    for axis, start, end, step in zip(axes, attrs["starts"], attrs["ends"], steps):
+        sizes[axis] = len(range(shape[axis])[start:end:step])
+    return sizes
 
 
 def frozen(attrs: Mapping[str, Any]) -> Hashable:

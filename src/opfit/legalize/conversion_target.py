@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from opfit.analysis.idioms import NO_ROLE, IdiomRole, idiom_roles
@@ -28,14 +28,21 @@ class ConversionTarget:
     checker: LegalityChecker
     users_ops: Collection[str] = ()
     """An operator that only the vendor's importer knows may stay, but is never brought in."""
+    _like_nodes: dict[Hashable, Quote | None] = field(default_factory=dict, init=False)
 
     def quote(self, node: Node, role: IdiomRole = NO_ROLE, is_new: bool = False) -> Quote | None:
         """None if no accelerator stage may hold the node."""
-        return self._quote(node, self.checker.assess(node, role), is_new) if node.static else None
+        if (signature := self.checker.signature(node, role)) is None:
+            return self._quote(node, role, is_new) if node.static else None
+        # The work of a sum depends on the product before it, which no signature holds.
+        key = signature, is_new, macs(node)
+        if key not in self._like_nodes:
+            self._like_nodes[key] = self._quote(node, role, is_new)
+        return self._like_nodes[key]
 
     def quote_graph(self, graph: Graph) -> dict[Node, Quote | None]:
-        found = self.checker.assess_graph(graph)
-        return {n: self._quote(n, found[n], False) if n.static else None for n in graph.nodes}
+        roles = idiom_roles(graph)
+        return {node: self.quote(node, roles.get(node, NO_ROLE)) for node in graph.nodes}
 
     def accepts(self, node: Node, role: IdiomRole = NO_ROLE) -> bool:
         """Whether the target takes a node with no reservation."""
@@ -52,7 +59,8 @@ class ConversionTarget:
         lacking = self._lacking_in_opset(node)
         return lacking and f"It cannot be written for the target: {lacking}."
 
-    def _quote(self, node: Node, found: Assessment, is_new: bool) -> Quote | None:
+    def _quote(self, node: Node, role: IdiomRole, is_new: bool) -> Quote | None:
+        found = self.checker.assess(node, role)
         if not found.is_legal or self._lacking_in_opset(node):
             return None
         if found.translated and (is_new or node.op not in (*self.users_ops, *_QUANTIZERS)):

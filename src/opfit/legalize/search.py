@@ -32,7 +32,7 @@ from opfit.rewrites.decompose.quantized import view_of_quantized
 from opfit.rewrites.layout.propagation import lay_out_views
 
 _MAX_DEPTH = 7
-_MAX_OPTIONAL_DEPTH = 3
+_MAX_OPTIONAL_DEPTH, _MAX_OPTIONAL_NODES = 3, 24
 _MAX_INDICES = 4096
 _FAIR_LAYOUT_COST = 3  # The node itself and about one Transpose, which no longer chain would beat.
 
@@ -166,6 +166,12 @@ class Search(Rewriter):
     def accepts(self, node: Node) -> bool:
         quote = self._quote(node)
         return quote is not None and quote.settled
+
+    def expect(self, nodes: int, elements: int = 0) -> None:
+        if self._optional and nodes > _MAX_OPTIONAL_NODES:
+            raise Pruned(f"a node that the target takes is not worth {nodes:,} others")
+        if Cost(0, COSTS.per_node * nodes + elements) >= self.transaction.room:
+            raise Pruned(f"its {nodes:,} nodes cannot be cheaper than another chain")
 
     @contextmanager
     def terminal(self) -> Iterator[None]:
@@ -345,7 +351,9 @@ class Search(Rewriter):
                 reach = bounds(x) if node.op == "Pow" or x.dtype not in FLOATS else None
                 operands.append((x.dtype, self.mover.state(x), reach))
         context = self._optional, self._phases, self._role, self.is_finite, node.op == self._root_op
-        return node.op, frozen(node.attrs), len(node.outputs), context, *operands
+        # Slices that differ only in where they start come in hundreds, and fare alike.
+        form = (node.y.dims, node["steps"]) if node.op == "Slice" else frozen(node.attrs)
+        return node.op, form, len(node.outputs), context, *operands
 
 
 def _operand_bounds(node: Node) -> Hashable:

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from opfit.analysis.work import macs
 from opfit.ir.graph import Node
@@ -20,8 +21,7 @@ Producers = Mapping[Node, list[Node]]
 """The nodes in an order that can run, each with the nodes that it reads from."""
 
 
-@dataclass(frozen=True, slots=True)
-class Ranges:
+class Ranges(Struct, frozen=True):
     earliest: dict[Node, int]
     latest: dict[Node, int]
     bound: dict[Node, int]

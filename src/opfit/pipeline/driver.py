@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec import Struct
+
 from opfit.folder.writer import write_stages
 from opfit.formats.onnx.load import Model, load
 from opfit.ir.graph import Graph
@@ -25,8 +27,7 @@ if TYPE_CHECKING:
     from opfit.verify.verifier import Verifier
 
 
-@dataclass(frozen=True, slots=True)
-class Job:
+class Job(Struct, frozen=True):
     """What stays the same from one attempt to the next."""
 
     model: Model

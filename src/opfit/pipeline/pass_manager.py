@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from msgspec import Struct
+
 from opfit.ir.graph import Graph, Node
 from opfit.legalize.conversion_target import ConversionTarget
 from opfit.legalize.lowering import Lowering
@@ -76,8 +78,7 @@ class PassResult:
     went_over_budget: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Pass:
+class Pass(Struct, frozen=True):
     name: str
     summary: str
     exactness: Exactness
@@ -97,8 +98,7 @@ def graph_pass(
     return define
 
 
-@dataclass(frozen=True, slots=True)
-class Step:
+class Step(Struct, frozen=True):
     """One pass as it ran."""
 
     run: Pass
@@ -117,8 +117,7 @@ class Step:
         return PassRecord(self.run.name, self.changed, self.seconds, len(self.result.graph.nodes))
 
 
-@dataclass(frozen=True, slots=True)
-class Build:
+class Build(Struct, frozen=True):
     """A graph, and the passes that led to it."""
 
     graph: Graph

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from opfit.analysis.work import is_counted, macs
 from opfit.formats.onnx.shape_arithmetic import sizes_by_data
@@ -20,8 +20,7 @@ _CONSEQUENCES = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class PartitionedGraph:
+class PartitionedGraph(Struct, frozen=True):
     graph: Graph
     stages: list[Stage]
     reasons: dict[Node, str]

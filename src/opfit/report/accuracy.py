@@ -20,9 +20,9 @@ def accuracy_figures(result: FitResult) -> list[Figure]:
     if result.approximation:
         found.append(_verified("Approximated", result.approximation))
     if report := result.quantization or result.unquantized:
-        found.append(
-            _rounded("Quantized" if result.quantization else f"In {report.precision}", report)
-        )
+        figure = _rounded("Quantized" if result.quantization else f"In {report.precision}", report)
+        beyond = ", beyond that approximation" * bool(result.approximation)
+        found.append(figure._replace(remark=figure.remark + beyond))
     elif result.arithmetic is None and not result.failure:
         found.append(Figure(f"In {result.precision}", "not measured", "add --calibration"))
     elif result.is_rounded and not result.failure:

@@ -69,6 +69,12 @@ class Rewriter(Builder):
         """Whether some chain of exact rewrites would make the target take a node."""
         return False
 
+    def expect(self, nodes: int, elements: int = 0) -> None:
+        """Say at least how many nodes will follow, and how many elements they read and write.
+
+        A chain that cannot win then ends here, before it is built.
+        """
+
     def terminal(self) -> AbstractContextManager[None]:
         """Nodes made within may only be laid out: rewriting them would just lead back here."""
         return nullcontext()

@@ -6,12 +6,12 @@ import bisect
 import itertools
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, overload
 
 import numpy as np
+from msgspec import Struct
 
 from opfit.errors import OpfitError
 from opfit.ir.graph import Array, Value
@@ -32,8 +32,7 @@ class _Inputs(NamedTuple):
     may_hold_nan: Collection[str]
 
 
-@dataclass(frozen=True, slots=True)
-class _Batch:
+class _Batch(Struct, frozen=True):
     """The samples of one file or mapping."""
 
     where: str

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from opfit.ir.graph import Node
@@ -19,8 +19,7 @@ from opfit.targets.wording import sentence, show
 NOT_PINNED = "a shape that is not pinned"
 
 
-@dataclass(frozen=True, slots=True)
-class Violation:
+class Violation(Struct, frozen=True):
     """A rule that a node breaks, or that it may break once its shapes are known."""
 
     code: str

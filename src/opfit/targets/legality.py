@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import onnx
+from msgspec import Struct
 
+from opfit.analysis.bounds import bounds
 from opfit.analysis.idioms import NO_ROLE, IdiomRole, idiom_roles
 from opfit.errors import OpfitError, suggest
-from opfit.ir.graph import Graph, Node
+from opfit.ir.graph import INT64, Graph, Node
 from opfit.ir.schemas import schema
+from opfit.ir.shape_inference import frozen
 from opfit.ir.types import type_name
 from opfit.results.check import OBSTACLES
 from opfit.results.placement import Verdict
@@ -43,14 +45,13 @@ _QUANTIZE_STATICALLY = (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Assessment:
+class Assessment(Struct, frozen=True):
     verdict: Verdict = "ok"
     violations: tuple[Violation, ...] = ()
     notes: tuple[str, ...] = ()
     vendor_op: str | None = None
     engine: str | None = None
-    output_types: Mapping[int, str] = field(default_factory=dict)
+    output_types: Mapping[int, str] = {}
     """The device's type for the outputs, by position, where it is not ONNX's."""
     translated: bool = False
     """The importer takes the node, though the vendor's page does not list it."""
@@ -96,6 +97,8 @@ class LegalityChecker:
             for element in target.precisions[name].reads
         }
         self._rows: dict[tuple[str, _Setting], _Row] = {}
+        self._like_nodes: dict[Hashable, Assessment] = {}
+        self._sign_matters: dict[tuple[str, str | None], bool] = {}
         self._graphs = WeakKeyDictionary[Graph, dict[Node, Assessment]]()
         self._by_idiom = {name: key for key, op in target.ops.items() for name in op.idioms}
         self._by_op: dict[str, list[str]] = {}
@@ -121,6 +124,42 @@ class LegalityChecker:
         return self._graphs[graph]
 
     def assess(self, node: Node, role: IdiomRole = NO_ROLE) -> Assessment:
+        if (key := self.signature(node, role)) is None:
+            return self._assess(node, role)
+        if (found := self._like_nodes.get(key)) is None:
+            found = self._like_nodes[key] = self._assess(node, role)
+        return found
+
+    def signature(self, node: Node, role: IdiomRole) -> Hashable | None:
+        """Nodes that share it get one verdict. None if a rule might look beyond what it holds."""
+        if node.bodies or not node.static or "Linear" in node.op:
+            return None
+        key: list[Hashable] = [node.op, node.written_as, role, frozen(node.attrs)]
+        first = node.inputs[0] if node.inputs else None
+        for x in node.inputs:
+            if x is None:
+                key.append(None)
+            elif x.folds_once_pinned or (x.producer and x.producer.op == "DequantizeLinear"):
+                return None
+            else:
+                key += x.dtype, x.dims, x is first, x.constant and (x.scalar, True)
+        for y in node.outputs:
+            key += y.dtype, y.dims, y.folds_once_pinned, y.dtype == INT64 and bounds(y)
+        if self._reads_sign(operator(node), role.member_of):
+            key.append(bounds(node.x).low < 0)
+        return tuple(key)
+
+    def _reads_sign(self, op: str, idiom: str | None) -> bool:
+        if (op, idiom) not in self._sign_matters:
+            target, names = self.target, set[str]()
+            for key in filter(None, (*self._by_op.get(op, ()), self._by_idiom.get(idiom or ""))):
+                row, rules = target.ops[key], target.rules_of(key)
+                names.update(row.when, (rule.property for rule in rules))
+                names.update(*(rule.when for rule in rules), *(each.when for each in row.defects))
+            self._sign_matters[op, idiom] = "negative_input" in names
+        return self._sign_matters[op, idiom]
+
+    def _assess(self, node: Node, role: IdiomRole) -> Assessment:
         if node.op == "Identity" or (node.op == "Dropout" and not training(node)):
             return _FREE
         op = operator(node)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 
 import onnx
+from msgspec import Struct
 
 from opfit import limits
 from opfit.errors import OpfitError
@@ -21,8 +21,7 @@ from opfit.ir.schemas import OLDEST_OPSET, OPSET
 from opfit.ir.types import value_of_type
 
 
-@dataclass(frozen=True, slots=True)
-class Model:
+class Model(Struct, frozen=True):
     """The user's own nodes, less those that fold to constants or do nothing."""
 
     source: Source

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from opfit.errors import OpfitError, suggest
 from opfit.ir.graph import OPAQUE, Dim, Value
 
 
-@dataclass(frozen=True, slots=True)
-class Pins:
+class Pins(Struct, frozen=True):
     """What the user fixed, each by name."""
 
-    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    dims: Mapping[str, int] = field(default_factory=dict)
-    values: Mapping[str, Any] = field(default_factory=dict)
-    sample_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    shapes: Mapping[str, Sequence[int]] = {}
+    dims: Mapping[str, int] = {}
+    values: Mapping[str, Any] = {}
+    sample_shapes: Mapping[str, Sequence[int]] = {}
     """The shapes of real inputs, which fix only what is still open."""
 
 

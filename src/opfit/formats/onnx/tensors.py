@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import os
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
+from msgspec import Struct
 
 from opfit import limits
 from opfit.errors import OpfitError
@@ -23,8 +23,7 @@ _HUB_STORE = ".huggingface-shared-blobs"
 EXPORT_AGAIN = "Export or download the model again."
 
 
-@dataclass(frozen=True, slots=True)
-class Extent:
+class Extent(Struct, frozen=True):
     """Where a tensor's bytes lie."""
 
     path: Path

@@ -6,10 +6,10 @@ It is checked once, as the node is read, so that no later pass has to doubt a no
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from functools import cache
 
 import onnx
+from msgspec import Struct
 
 from opfit import limits
 from opfit.errors import OpfitError
@@ -32,8 +32,7 @@ _RANGES = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class _Form:
+class _Form(Struct, frozen=True):
     is_read: bool
     """A model of an older opset is read if none of its operators has changed since."""
     inputs: range

@@ -56,6 +56,7 @@ def conv_for_each_group(b: Rewriter, node: Node) -> Value:
     groups = node["group"]
     require(groups > 1, "it has one group")
     require_copies(4 * groups)
+    b.expect(groups, 3 * node.y.size)
 
     def part(x: Value, axis: int, index: int) -> Value:
         size = x.shape[axis] // groups
@@ -108,6 +109,7 @@ def conv_in_tiles(b: Rewriter, node: Node, tile: int) -> Value:
     tiles = [math.ceil(k / math.ceil(k / tile)) for k in window.kernel]
     corners = list(itertools.product(*(range(0, k, t) for k, t in zip(window.kernel, tiles))))
     require_copies(len(corners))
+    b.expect(2 * len(corners) - 1, (4 * len(corners) - 3) * node.y.size)
     x, ones = padded(b, node.x, window.pads), (1,) * len(sizes)
     terms: list[Value] = []
     for corner in corners:

@@ -45,6 +45,7 @@ def gather_as_slices(b: Rewriter, node: Node) -> Value:
     runs = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
     require_copies(len(runs))
     spans = [(int(run[0]), int(run[-1]) + 1) for run in runs]
+    b.expect(len(set(spans)) - 1, 2 * node.y.size * (len(spans) > 1))
     parts = {span: b.slice(node.x, axis, *span) for span in dict.fromkeys(spans)}
     return b.reshape(b.concat([parts[span] for span in spans], axis), node.y.shape)
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
+from contextlib import nullcontext
 
 import numpy as np
 
@@ -235,7 +236,9 @@ def narrow_integers(b: Rewriter, node: Node) -> Replacement:
     wide = [x for x in node.operands if x.dtype == INT64]
     proved = [x for x in (*_data_inputs(node), node.y) if x.dtype == INT64]
     require(wide and all(bounds(x).within(-(2**31), 2**31 - 1) for x in proved), "it may not fit")
-    return _carried(b, node, b.like(node, *_converted(b, node, wide, INT32)))
+    # Narrower constant indices open no way to lower the node that the wide ones did not.
+    with b.terminal() if node.op in _INDEXED and all(x.constant for x in wide) else nullcontext():
+        return _carried(b, node, b.like(node, *_converted(b, node, wide, INT32)))
 
 
 @rewrite("*", phase="fallback", examples=["float16 x[2,9] | y = Softplus(x)"])

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct
 
 from opfit.ir.graph import Node, Value
 from opfit.rewrites.base import Declined, Replacement, Rewriter, require, require_copies, rewrite
@@ -21,8 +21,7 @@ _PARAMETERS = {
 _Activation = Callable[[Value], Value]
 
 
-@dataclass(frozen=True, slots=True)
-class _Cell:
+class _Cell(Struct, frozen=True):
     """One direction of a recurrent node. Its weights are cut into gates, each [inputs, hidden]."""
 
     b: Rewriter

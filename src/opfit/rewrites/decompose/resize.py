@@ -168,6 +168,7 @@ def resize_as_gathers(b: Rewriter, node: Node) -> Value:
     for axis, matrix in _matrices(node).items():
         taps = int((matrix != 0).sum(axis=0).max())
         require(taps <= _MAX_TAPS, "it mixes too many cells")
+        b.expect(3 * taps - 3, 7 * (taps - 1) * node.y.size)  # On the last axis.
         terms = []
         for rows in np.argsort(matrix == 0, axis=0, kind="stable")[:taps]:
             weights = matrix[rows, np.arange(rows.size)]

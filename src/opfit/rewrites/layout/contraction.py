@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from opfit.ir.builder import Builder
 from opfit.ir.graph import Node, Value
@@ -12,8 +13,7 @@ from opfit.rewrites.base import require
 from opfit.rewrites.layout.layouts import Atom, Group, Layout, enter, leave, stored_layout
 
 
-@dataclass(frozen=True, slots=True)
-class Term:
+class Term(Struct, frozen=True):
     """An operand or the result, with the position of each label on which it is longer than 1."""
 
     value: Value
@@ -41,8 +41,7 @@ class Term:
         return leave(b, computed, layout, self.value.shape, self.axes)
 
 
-@dataclass(frozen=True, slots=True)
-class Contraction:
+class Contraction(Struct, frozen=True):
     """result[batch, rows, columns] = sum over depth of left[batch, rows] * right[batch, columns].
 
     A constant operand is always `right`. Each group keeps the order in which it is stored.

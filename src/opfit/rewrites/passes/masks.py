@@ -8,10 +8,10 @@ A modest fill does neither, so both are done by multiplying with the mask.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from opfit.analysis.masks import LEAST_FILL, fill_holders, is_indicator
 from opfit.analysis.work import macs
@@ -37,8 +37,7 @@ class _Tamed(NamedTuple):
     """It is zero wherever it holds no fill."""
 
 
-@dataclass(frozen=True, slots=True)
-class Attention:
+class Attention(Struct, frozen=True):
     softmax: Node
     masking: list[Node]
     """The nodes that bring fills to it."""
