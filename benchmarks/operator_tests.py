@@ -90,10 +90,13 @@ def outcome(trial: Trial, target: str) -> tuple[str, str]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "out")
         try:
-            result = opfit.fit(trial.model, target, folder, inputs=samples)
+            # The tests are of the float stages, and some use numbers that fp16 cannot hold.
+            result = opfit.fit(trial.model, target, folder, inputs=samples, min_sqnr=-300)
+            if faults := [warning for warning in result.warnings if "has a fault" in warning]:
+                return "blamed", " ".join(faults)
             if result.blamed:
                 return "blamed", ", ".join(result.blamed)
-            if not result.after.placement.accelerator_stages:
+            if "could be placed" in (result.failure or ""):
                 return "host", ""
             if result.failure:
                 return "wrong", result.failure

@@ -189,3 +189,9 @@ def test_weights_that_grow_are_pointed_out(tmp_path):
     )
     (warning,) = opfit.fit(model, "sima", tmp_path / "out").warnings
     assert "The weights grew 6.4 times" in warning
+
+
+def test_an_offset_that_float16_cannot_hold_is_left_to_the_host(tmp_path):
+    model, _ = named(HEAD.format("#k=5013.0", "y = Add(l, k)"), **WEIGHTS)
+    result = opfit.fit(model, "snpe-htp", tmp_path / "out")
+    assert result.fits and [group.nodes for group in result.host_nodes] == [("y",)]

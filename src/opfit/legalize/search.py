@@ -17,6 +17,7 @@ from opfit.analysis.bounds import bounds
 from opfit.analysis.idioms import NO_ROLE, IdiomRole
 from opfit.analysis.work import macs
 from opfit.cost.model import COSTS
+from opfit.ir import params
 from opfit.ir.constant_folding import fold
 from opfit.ir.graph import FLOATS, SMALL_BYTES, DType, Node, Value
 from opfit.ir.schemas import REDUCTIONS
@@ -352,7 +353,9 @@ class Search(Rewriter):
                 operands.append((x.dtype, self.mover.state(x), reach))
         context = self._optional, self._phases, self._role, self.is_finite, node.op == self._root_op
         # Slices that differ only in where they start come in hundreds, and fare alike.
-        form = (node.y.dims, node["steps"]) if node.op == "Slice" else frozen(node.attrs)
+        form = frozen(node.attrs)
+        if node.op == "Slice" and not params.has_runtime_parameters(node):
+            form = tuple((axis, len(r), r.step) for axis, r in params.slices(node).items())
         return node.op, form, len(node.outputs), context, *operands
 
 

@@ -14,12 +14,14 @@ from opfit.ir.graph import Graph
 from opfit.pipeline.driver import Compiled, Job, Retry
 from opfit.quantize.config import Tensors
 from opfit.quantize.narrow_floats import measure_unquantized, overflowing
+from opfit.results.quantization import Quantization
 from opfit.session import RunError
 from opfit.verify.outputs import has_nan
 from opfit.verify.verifier import Verifier
 
 _UNQUANTIZED_SAMPLES = 4
 _MOST_MARGIN_DB = 4
+_TAIL_REASON = "It ends an output that misses the accuracy floor in the device's floats."
 _STATE_REASON = "It updates a state that drifts in the device's precision."
 
 
@@ -56,6 +58,8 @@ def more_accurately(
         layers = (node for node in job.model.graph.nodes if macs(node))
         if report.on_probes and any(node.name in remedies for node in layers):
             return None  # Made-up inputs are no ground for giving up real work.
+    if not config and not remedies:
+        remedies = _last_steps(job.model.graph, report)
     if config and compiled.quantized and compiled.quantized.is_exhausted:
         remedies |= _state_updates(job.model.graph, config.states)
     if remedies.keys() - context.host.keys():
@@ -87,6 +91,15 @@ def _sound_steps(verifier: Verifier) -> Sequence[tuple[Tensors, Tensors]]:
     """A few of the user's samples, or else the mildest probe, with the original's outputs."""
     steps = [step for step in zip(verifier.feeds, verifier.references) if not has_nan(step[1])]
     return steps[: min(verifier.samples, _UNQUANTIZED_SAMPLES) or 1]
+
+
+def _last_steps(graph: Graph, report: Quantization) -> dict[str, str]:
+    """The light nodes that end each poor output. They may add an offset that drowns the rest."""
+    poor = [
+        graph.outputs[y.name] for y in report.outputs if not y.passed and y.name in graph.outputs
+    ]
+    tail = light_tail(poor) if any(map(macs, graph.nodes)) else []
+    return dict.fromkeys((node.name for node in tail), _TAIL_REASON)
 
 
 def _state_updates(graph: Graph, states: States) -> dict[str, str]:

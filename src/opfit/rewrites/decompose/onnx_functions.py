@@ -11,6 +11,7 @@ from opfit.formats.onnx.tensors import TensorReader
 from opfit.ir.graph import Node
 from opfit.ir.schemas import OPSET, RANDOM, schema
 from opfit.ir.serialize import single_node_model
+from opfit.ir.shape_inference import ShapeError
 from opfit.rewrites.base import Declined, Replacement, Rewriter, require, rewrite
 
 _UNSTABLE = (
@@ -56,5 +57,5 @@ def onnx_definition(b: Rewriter, node: Node) -> Replacement:
     del body.output[len(node.outputs) :]
     try:
         return reader.call(body, arguments, [*defaults, *call.attribute], Scope({}, OPSET))
-    except (IndexError, KeyError, TypeError, AssertionError):
+    except (IndexError, KeyError, TypeError, AssertionError, ShapeError):
         raise Declined("its body cannot be read for these inputs") from None

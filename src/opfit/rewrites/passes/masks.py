@@ -243,7 +243,9 @@ def _left_with_old_fills(graph: Graph, fill: float) -> dict[str, str]:
             continue
         early.update(node.outputs)
         constants = (x for x in node.operands if x.constant and x.dtype.kind == "f")
-        is_huge = node.op != "Gather" and any((abs(x.data) > 4 * fill).any() for x in constants)
+        is_huge = node.op != "Gather" and any(
+            float(abs(x.data).max(initial=0)) > 4 * fill for x in constants
+        )
         if is_huge or not huge.isdisjoint(node.operands):
             found[node.name] = _HOST_REASON
             is_clipped = any(name in node.origin.rewrites for name in (TAME_MASKS, FINITE_MASKS))
