@@ -195,3 +195,14 @@ def test_an_offset_that_float16_cannot_hold_is_left_to_the_host(tmp_path):
     model, _ = named(HEAD.format("#k=5013.0", "y = Add(l, k)"), **WEIGHTS)
     result = opfit.fit(model, "snpe-htp", tmp_path / "out")
     assert result.fits and [group.nodes for group in result.host_nodes] == [("y",)]
+
+
+def test_a_late_position_keeps_its_phase_in_float16(tmp_path):
+    model, feeds = named(
+        "x[4,64] int64 position[4,1] #rate[64] #w[64,64] | p = Cast<to=1>(position) "
+        "a = Mul(p, rate) c = Cos(a) t = Mul(x, c) y = MatMul(t, w)"
+    )
+    assert opfit.fit(model, "snpe-htp", tmp_path / "out", precision="fp16").fits
+    feeds["position"] += 3001
+    expected = Session(model.SerializeToString()).run(feeds)
+    assert worst_decibels(expected, dict(opfit.run(tmp_path / "out", feeds))) > 60

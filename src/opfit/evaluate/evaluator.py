@@ -20,7 +20,6 @@ _THICK_PART = 8
 """With fewer numbers than this, one sample's output is small by chance, and not for being quiet."""
 _QUIETEST, _SILENT = 1e-6, 1e-10  # Shares of the usual power.
 _STREAM_BLOCKS = 8
-_LEAST_FOR_INTERVAL = 2
 _DB_PER_NEPER = 10 / math.log(10)
 
 
@@ -45,7 +44,11 @@ def student_t(samples: int) -> float:
 
 
 class Evaluator:
-    """Holds the float outputs on some samples. With `is_stream`, those are consecutive steps."""
+    """Holds the float outputs on some samples.
+
+    With `is_stream`, those are consecutive steps. Without `has_interval`, a figure is of these
+    very inputs, and claims nothing of others.
+    """
 
     def __init__(
         self,
@@ -53,9 +56,10 @@ class Evaluator:
         feeds: Sequence[Tensors],
         references: Sequence[Tensors],
         is_stream: bool = False,
+        has_interval: bool = True,
     ) -> None:
         self.feeds, self._readouts, self._references = feeds, readouts, references
-        self._is_stream = is_stream
+        self._is_stream, self._has_interval = is_stream, has_interval
         self._loudness = np.array([_loudness(each) for each in feeds])
         self._means, self._usual = {}, {}
         for name in readouts:
@@ -72,8 +76,6 @@ class Evaluator:
         for name, parts in self.estimates(results).items():
             if not parts:
                 continue
-            if len(self.feeds) < _LEAST_FOR_INTERVAL:
-                parts = {label: Estimate(each.sqnr) for label, each in parts.items()}
             low, high = min(estimate.interval for estimate in parts.values())
             reference, result = (
                 np.nan_to_num(np.stack([each[name] for each in side]), posinf=0, neginf=0)
@@ -141,10 +143,8 @@ class Evaluator:
                     np.add.reduceat(x, starts) for x in (signal, noise, loudness, count)
                 )
             has_values = count > 0
-            yield (
-                part.label,
-                _worst_band(signal[has_values], noise[has_values], loudness[has_values]),
-            )
+            found = _worst_band(signal[has_values], noise[has_values], loudness[has_values])
+            yield part.label, found if self._has_interval else Estimate(found.sqnr)
 
 
 def _loudness(feeds: Tensors) -> float:

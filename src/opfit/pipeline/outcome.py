@@ -126,8 +126,9 @@ def _next_step(compiled: Compiled, directory: Path, does_fit: bool) -> str:
 def _under_the_floor(report: Quantization, is_quantized: bool) -> tuple[str, str]:
     worst = min(report.outputs, key=lambda output: output.sqnr)
     (low, high), floor = worst.interval, f"the floor of {report.min_sqnr:g} dB"
+    count = report.held_out_samples
     inputs = (
-        "generated inputs" if report.on_probes else f"{report.held_out_samples} held-out samples"
+        "generated inputs" if report.on_probes else f"{count} held-out sample{'s' * (count > 1)}"
     )
     reach = f"{low:.1f} dB" if f"{low:.1f}" == f"{high:.1f}" else f"{low:.1f} to {high:.1f} dB"
     cause = f"Output {worst.name!r} reaches {reach} in {report.precision} on {inputs}"

@@ -19,7 +19,7 @@ from opfit.pipeline.placement import place
 from opfit.rewrites.base import Rewrite
 from opfit.rewrites.decompose.matmul import product_as_sum
 from opfit.rewrites.layout.slice_hoisting import product_for_each_head
-from opfit.rewrites.passes import float_types, idioms, masks, norms, split_layers
+from opfit.rewrites.passes import angles, float_types, idioms, masks, norms, split_layers
 
 if TYPE_CHECKING:
     from opfit.quantize.config import QuantizationConfig
@@ -118,6 +118,12 @@ def prescale_norms(graph: Graph, context: Context, _: Trace) -> PassResult:
     """A decomposed normalization first divides by its largest input, so its squares fit fp16."""
     is_half = context.arithmetic.is_half
     return PassResult(norms.prescale_norms(graph, context.pinned(graph)) if is_half else graph)
+
+
+@graph_pass("angles-on-host", "exact")
+def host_angles(graph: Graph, context: Context, _: Trace) -> PassResult:
+    """The host turns positions into sines and cosines, since a rounded angle loses its phase."""
+    return PassResult(graph, angles.position_angles(graph) if context.scheme else {})
 
 
 @graph_pass("split-unlike-outputs")
@@ -227,6 +233,7 @@ NORMALIZATION = (
     finite_masks,
     canonicalize,
     prescale_norms,
+    host_angles,
     split_outputs,
 )
 LEGALIZATION = (split_heads, split_projections, legalize)

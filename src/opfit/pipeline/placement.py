@@ -49,6 +49,8 @@ def place(graph: Graph, context: Context) -> PartitionedGraph:
             why = _ADAPTER if view_of(node) and node.origin.rewrites else why
         if why:
             refusals[node] = why
+        if node.y.dtype.kind == "i" and (cause := _inherited(node, open_shapes)):
+            open_shapes[node.y] = cause  # Sizes that are read from an open shape, and used later.
     stages = partition(graph, refusals)
     hosted = {node: reason for stage in stages for node, reason in stage.reasons.items()}
     reasons = {node: why for node, why in refusals.items() if node in hosted}
@@ -68,10 +70,13 @@ def lowered_in_vain(placed: PartitionedGraph, before: Graph) -> dict[str, str]:
     return {name: why for name, why in rewritten.items() if name not in reached}
 
 
+def _inherited(node: Node, known: dict[Value, str]) -> str | None:
+    return next((known[x] for x in node.operands if x in known), None)
+
+
 def _why_open(node: Node, known: dict[Value, str]) -> str:
     """Names the node at which a shape was lost. `known` keeps the answers for later nodes."""
-    inherited = next((known[x] for x in node.operands if x in known), None)
-    if inherited:
+    if inherited := _inherited(node, known):
         why = inherited
     elif any(x.dtype == OPAQUE and x.opaque_type for x in (*node.operands, *node.outputs)):
         why = "It works on a sequence or a map, or on what comes from one."

@@ -59,6 +59,11 @@ class QuantizationConfig:
         return self.scheme.needs_calibration and len(self.samples or ()) < LEAST_SAMPLES
 
     @property
+    def has_interval(self) -> bool:
+        """Probes, or a sample or two, say nothing of how other inputs scatter."""
+        return len(self.samples or ()) >= LEAST_SAMPLES
+
+    @property
     def has_next_fold(self) -> bool:
         samples = self.samples if self.scheme.needs_calibration else None
         return samples is not None and self.fold + 1 < fold_count(samples)

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from opfit.evaluate.evaluator import Evaluator
 from opfit.evaluate.state import feed_back
 from opfit.partition.stages import Stage
 from opfit.quantize.config import QuantizationConfig, Tensors
@@ -60,9 +59,11 @@ def _certify(
     held_out = config.split.certification
     feeds = list(simulator.stream(held_out))
     references, results = (_run(simulator, each, feeds) for each in (files, delivered))
-    evaluator = Evaluator(simulator.readouts, feeds, references, bool(config.states))
-    outputs = evaluator.accuracies(results, config.min_sqnr)
-    passed = all(output.passed for output in outputs)
+    outputs = simulator.evaluator_of(feeds, references).accuracies(results, config.min_sqnr)
+    # A state is there to be fed back. What it costs shows in the other outputs, if there are any.
+    read = [output for output in outputs if output.name not in config.states] or outputs
+    passed = all(output.passed for output in read)
+    poor_states = [output.name for output in outputs if passed and not output.passed]
     constant = sorted(simulator.watched.keys() - {output.name for output in outputs})
     metric = None
     if config.metric:
@@ -88,6 +89,10 @@ def _certify(
         activations_8bit_share=activations,
         notes=(
             *(f"{name!r} was not measured: no held-out sample varied it." for name in constant),
+            *(
+                f"State {name!r} misses the floor, though the outputs meet it."
+                for name in poor_states
+            ),
             *warnings(simulation, errors),
         ),
         on_probes=not config.samples,

@@ -23,6 +23,7 @@ from opfit.quantize.qdq.encoding import dtype_for
 from opfit.results.quantization import OutputAccuracy, Quantization
 from opfit.runtime.observing import observe
 from opfit.runtime.runner import Runner
+from opfit.samples.splitting import LEAST_SAMPLES
 from opfit.targets.legality import LegalityChecker
 
 _LARGEST_HALF = 65504.0
@@ -58,7 +59,8 @@ def measure_unquantized(
             name: readout_of(value, [each[name] for each in references], feeds, padding.get(name))
             for name, value in watched.items()
         }
-        return Evaluator(readouts, feeds, references).accuracies(results, floor)
+        evaluator = Evaluator(readouts, feeds, references, has_interval=len(feeds) >= LEAST_SAMPLES)
+        return evaluator.accuracies(results, floor)
 
     outputs = accuracies({})
     if not all(output.passed for output in outputs):  # Finding the padding takes more runs.

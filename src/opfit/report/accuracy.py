@@ -37,7 +37,7 @@ def _rounded(label: str, report: Quantization) -> Figure:
     inputs = counted(report.held_out_samples, noun)
     inputs += f", streamed for {report.streamed_steps:,} steps" * bool(report.streamed_steps)
     worst = min(output.sqnr for output in report.outputs)
-    least = "at least, " * (report.held_out_samples > 1 and worst < EXACT_DB)
+    least = "at least, " * any(output.sqnr < output.interval[1] for output in report.outputs)
     return Figure(label, decibels(worst), f"{least}on {inputs}")
 
 

@@ -120,7 +120,11 @@ class Simulator:
     @cached_property
     def evaluator(self) -> Evaluator:
         feeds, references = zip(*self._steering_steps)
-        return Evaluator(self.readouts, feeds, references, bool(self.config.states))
+        return self.evaluator_of(feeds, references)
+
+    def evaluator_of(self, feeds: Sequence[Tensors], references: Sequence[Tensors]) -> Evaluator:
+        is_stream = bool(self.config.states)
+        return Evaluator(self.readouts, feeds, references, is_stream, self.config.has_interval)
 
     @cached_property
     def _steering_steps(self) -> list[tuple[Tensors, Tensors]]:
