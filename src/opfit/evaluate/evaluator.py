@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,11 +15,15 @@ from opfit.results.quantization import OutputAccuracy
 from opfit.results.verification import EXACT_DB
 
 Tensors: TypeAlias = Mapping[str, Array]
+Basis: TypeAlias = Literal["samples", "few samples", "probes"]
+"""Only enough real samples give an interval. Of probes the median counts: a model may answer a
+made-up input chaotically, whereas a fault in its arithmetic shows on most of them."""
 
 _THICK_PART = 8
 """With fewer numbers than this, one sample's output is small by chance, and not for being quiet."""
 _QUIETEST, _SILENT = 1e-6, 1e-10  # Shares of the usual power.
 _STREAM_BLOCKS = 8
+_LEAST_FOR_INTERVAL = 4
 _DB_PER_NEPER = 10 / math.log(10)
 
 
@@ -37,6 +41,12 @@ class Estimate(NamedTuple):
         return max(self.sqnr - reach, -EXACT_DB), min(self.sqnr + reach, EXACT_DB)
 
 
+def basis_of(real_samples: int) -> Basis:
+    if not real_samples:
+        return "probes"
+    return "samples" if real_samples >= _LEAST_FOR_INTERVAL else "few samples"
+
+
 def student_t(samples: int) -> float:
     """The two-sided 95% quantile, within 1%."""
     freedom = max(samples - 1, 1)
@@ -44,11 +54,7 @@ def student_t(samples: int) -> float:
 
 
 class Evaluator:
-    """Holds the float outputs on some samples.
-
-    With `is_stream`, those are consecutive steps. Without `has_interval`, a figure is of these
-    very inputs, and claims nothing of others.
-    """
+    """Holds the float outputs on some samples. With `is_stream`, those are consecutive steps."""
 
     def __init__(
         self,
@@ -56,10 +62,10 @@ class Evaluator:
         feeds: Sequence[Tensors],
         references: Sequence[Tensors],
         is_stream: bool = False,
-        has_interval: bool = True,
+        basis: Basis = "samples",
     ) -> None:
         self.feeds, self._readouts, self._references = feeds, readouts, references
-        self._is_stream, self._has_interval = is_stream, has_interval
+        self._is_stream, self._basis = is_stream, basis
         self._loudness = np.array([_loudness(each) for each in feeds])
         self._means, self._usual = {}, {}
         for name in readouts:
@@ -143,8 +149,11 @@ class Evaluator:
                     np.add.reduceat(x, starts) for x in (signal, noise, loudness, count)
                 )
             has_values = count > 0
-            found = _worst_band(signal[has_values], noise[has_values], loudness[has_values])
-            yield part.label, found if self._has_interval else Estimate(found.sqnr)
+            signal, noise, loudness = (x[has_values] for x in (signal, noise, loudness))
+            found = _worst_band(signal, noise, loudness)
+            if self._basis == "probes" and signal.all() and np.isfinite(noise).all():
+                found = Estimate(decibels(1, float(np.median(noise / signal))))
+            yield part.label, found if self._basis == "samples" else Estimate(found.sqnr)
 
 
 def _loudness(feeds: Tensors) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 from opfit.analysis.work import macs
 from opfit.errors import OpfitError
@@ -17,6 +18,7 @@ from opfit.quantize.narrow_floats import measure_unquantized, overflowing
 from opfit.results.quantization import Quantization
 from opfit.session import RunError
 from opfit.verify.outputs import has_nan
+from opfit.verify.probes import plain_probes
 from opfit.verify.verifier import Verifier
 
 _UNQUANTIZED_SAMPLES = 4
@@ -37,9 +39,12 @@ def with_accuracy(job: Job, compiled: Compiled, verifier: Verifier | None) -> Co
     job.progress(f"Measuring in {job.unquantized.precision}", 0, 0)
     if compiled.approximation:  # The original's outputs are then not those of the float stages.
         steps = [(feeds, {}) for feeds, _ in steps]
-    setting = job.unquantized, steps, job.min_sqnr, not verifier.samples
+    measure = partial(measure_unquantized, stages, compiled.files, job.unquantized, job.min_sqnr)
     try:
-        return replace(compiled, unquantized=measure_unquantized(stages, compiled.files, *setting))
+        report = measure(steps, on_probes=not verifier.samples)
+        if report.on_probes and not report.passed:  # One probe is too little to fail on.
+            report = measure([(x, {}) for x in plain_probes(job.model.graph)], on_probes=True)
+        return replace(compiled, unquantized=report)
     except RunError:  # onnxruntime lacks an operator. The summary says "not measured".
         return compiled
 

@@ -21,6 +21,7 @@ Metric: TypeAlias = Callable[[Tensors, Tensors], float]
 """The user's own measure of one sample, from the float outputs and the quantized ones."""
 RangeMethod: TypeAlias = Literal["mse", "minmax", "percentile"]
 
+_STEERING_PROBES = 3
 GPTQ, CORRECT_BIAS = "compensate-rounding", "correct-bias"
 ROUNDING_STEPS = {
     GPTQ: "Each weight's rounding error is moved onto others (GPTQ).",
@@ -59,11 +60,6 @@ class QuantizationConfig:
         return self.scheme.needs_calibration and len(self.samples or ()) < LEAST_SAMPLES
 
     @property
-    def has_interval(self) -> bool:
-        """Probes, or a sample or two, say nothing of how other inputs scatter."""
-        return len(self.samples or ()) >= LEAST_SAMPLES
-
-    @property
     def has_next_fold(self) -> bool:
         samples = self.samples if self.scheme.needs_calibration else None
         return samples is not None and self.fold + 1 < fold_count(samples)
@@ -77,8 +73,7 @@ class QuantizationConfig:
             rest, _, held_out = split(samples, self.fold)
             return Split((), rest[: len(held_out)], held_out)
         # A float precision has nothing to learn from the samples, so a few can all certify.
-        half = len(probes) // 2
-        return Split((), probes[:half] or samples or (), samples or probes[half:])
+        return Split((), probes[:_STEERING_PROBES] or samples or (), samples or probes)
 
 
 def usable_samples(checker: LegalityChecker, given: Samples | None, ranges: str) -> Samples | None:

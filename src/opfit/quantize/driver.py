@@ -72,7 +72,7 @@ def _certify(
             [{name: each[name] for name in own} for each in side] for side in (references, results)
         )
         metric = float(np.mean([*map(config.metric, *sides)]))
-    errors = layer_errors(simulation, held_out)
+    errors = layer_errors(simulation, held_out if config.samples else held_out[:1])
     weights, activations = simulation.narrow_shares()
     return Quantization(
         passed=passed,

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from opfit.evaluate.evaluator import Evaluator
+from opfit.evaluate.evaluator import Evaluator, basis_of
 from opfit.evaluate.outputs import is_measurable, readout_of, watched_tensors
 from opfit.evaluate.padding import Padding, find_padding
 from opfit.formats.onnx.source import Source, open_model
@@ -23,7 +23,6 @@ from opfit.quantize.qdq.encoding import dtype_for
 from opfit.results.quantization import OutputAccuracy, Quantization
 from opfit.runtime.observing import observe
 from opfit.runtime.runner import Runner
-from opfit.samples.splitting import LEAST_SAMPLES
 from opfit.targets.legality import LegalityChecker
 
 _LARGEST_HALF = 65504.0
@@ -36,8 +35,8 @@ def measure_unquantized(
     stages: Sequence[Stage],
     files: Sequence[Path],
     checker: LegalityChecker,
-    steps: Sequence[tuple[Tensors, Tensors]],
     floor: float,
+    steps: Sequence[tuple[Tensors, Tensors]],
     on_probes: bool,
 ) -> Quantization:
     """Round every tensor of the accelerator stages. `steps` has inputs and float outputs."""
@@ -59,8 +58,8 @@ def measure_unquantized(
             name: readout_of(value, [each[name] for each in references], feeds, padding.get(name))
             for name, value in watched.items()
         }
-        evaluator = Evaluator(readouts, feeds, references, has_interval=len(feeds) >= LEAST_SAMPLES)
-        return evaluator.accuracies(results, floor)
+        basis = basis_of(0 if on_probes else len(feeds))
+        return Evaluator(readouts, feeds, references, basis=basis).accuracies(results, floor)
 
     outputs = accuracies({})
     if not all(output.passed for output in outputs):  # Finding the padding takes more runs.

@@ -57,7 +57,7 @@ class Prober:
             yield probe
 
 
-def plain_probes(graph: Graph, count: int = 4) -> list[dict[str, Any]]:
+def plain_probes(graph: Graph, count: int = 7) -> list[dict[str, Any]]:
     """Stand-ins for real samples: at a scale of 1, and positive where the model needs that."""
     prober = Prober(graph, graph.inputs)
     return [prober.probe(index * len(_SCALES), Style.GUARDED) for index in range(count)]

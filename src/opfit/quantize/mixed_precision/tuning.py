@@ -36,11 +36,14 @@ class Tuner:
 
     def tune(self, simulation: Simulation) -> Tuned:
         config = self.simulator.config
+        if not config.samples and len(simulation.precisions) == 1:
+            return Tuned(simulation, {})  # There is nothing to choose, and no sample to blame by.
+        can_narrow = config.ranges == "mse" and config.scheme.activations.bits == 8
         reached = self.reached(simulation)
-        if reached >= max(config.min_sqnr, GOOD_DB):
+        if reached >= config.min_sqnr and (reached >= GOOD_DB or not can_narrow):
             return Tuned(simulation, {})
         sensitivity = self.sensitivity(simulation, _RANKING_SAMPLES)
-        if config.ranges == "mse" and config.scheme.activations.bits == 8:
+        if can_narrow:
             expected = self.expected(sensitivity) if reached < config.min_sqnr else simulation
             sensitivity.narrow_ranges(_noisiest(sensitivity.noises, expected))
             reached = self.reached(simulation)

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from opfit.analysis.work import macs
-from opfit.evaluate.evaluator import Estimate, Evaluator
+from opfit.evaluate.evaluator import Estimate, Evaluator, basis_of
 from opfit.evaluate.outputs import readout_of, watched_tensors
 from opfit.evaluate.padding import find_padding
 from opfit.evaluate.readout import Readout
@@ -123,8 +123,8 @@ class Simulator:
         return self.evaluator_of(feeds, references)
 
     def evaluator_of(self, feeds: Sequence[Tensors], references: Sequence[Tensors]) -> Evaluator:
-        is_stream = bool(self.config.states)
-        return Evaluator(self.readouts, feeds, references, is_stream, self.config.has_interval)
+        basis = basis_of(len(self.config.samples or ()))
+        return Evaluator(self.readouts, feeds, references, bool(self.config.states), basis)
 
     @cached_property
     def _steering_steps(self) -> list[tuple[Tensors, Tensors]]:
