@@ -154,6 +154,6 @@ def _apply(kernel: Callable[..., Any], node: Node, *arrays: Array) -> Array:
 def _fold_now(node: Node) -> list[Value] | None:
     try:
         arrays = evaluate(node)
-    except RunError:  # No kernel for this type, say. The node stays, and is judged as any other.
+    except RunError:  # No kernel for this type, say. The node stays, and is checked as any other.
         return None
     return [Value.of(array, output.name) for array, output in zip(arrays, node.outputs)]

@@ -28,7 +28,7 @@ class Encoded(Struct, frozen=True):
 
 
 def lowest_opset(graph: Graph | Node, least: int = COMMON_OPSET) -> int:
-    """The first opset from `least` on that can spell every node."""
+    """The first opset from `least` on that every node can be exported to."""
     nodes = [graph] if isinstance(graph, Node) else list(graph.walk())
     for opset in range(least, OPSET + 1):
         try:
@@ -42,7 +42,7 @@ def lowest_opset(graph: Graph | Node, least: int = COMMON_OPSET) -> int:
 
 
 def encode(graph: Graph, opset: int, ir_version: int = 0) -> Encoded:
-    """The model at an opset that can spell it, and at the least IR version from the one given."""
+    """The model at an opset that holds it, and at the least IR version from the one given."""
     model = _empty_model(
         opset, ir_version, {split_op(n.op)[0] for n in graph.walk()}, graph.domains
     )

@@ -17,7 +17,7 @@ from opfit.ir.schemas import RESHAPES
 
 Shape: TypeAlias = tuple[int, ...]
 REMEMBERED = 4096
-"""Models repeat their layers, so the same few views and frames come up again and again."""
+"""Models repeat their layers, so the same few views and layouts come up again and again."""
 VIEW = "opfit::View"
 """A whole view as one node. It lives only while the legalizer has yet to choose its steps."""
 BORDER = "opfit::Border"

@@ -63,7 +63,7 @@ def widen_floats(graph: Graph, context: Context, _: Trace) -> PassResult:
 
 @graph_pass(idioms.FUSE_IDIOMS)
 def fuse_idioms(graph: Graph, context: Context, _: Trace) -> PassResult:
-    """Spelled-out LayerNorm, RMSNorm, L2 norm, GELU and HardSwish become one node."""
+    """Decomposed LayerNorm, RMSNorm, L2 norm, GELU and HardSwish become one node."""
     # In a quantized model, the least change of rounding tips codes, and that cascades.
     is_quantized = any(node.op.endswith("QuantizeLinear") for node in graph.nodes)
 

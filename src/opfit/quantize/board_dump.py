@@ -1,4 +1,4 @@
-"""Finding the first layer at which a board departs from the emulation."""
+"""Finding the first layer at which a board departs from the simulation."""
 
 from __future__ import annotations
 
@@ -31,16 +31,16 @@ def compare_dump(
     """
     files = [path for path in sorted(dump.rglob("*")) if path.suffix in (".npy", ".raw")]
     unread = {_key(path.relative_to(dump).with_suffix("").as_posix()): path for path in files}
-    emulated, restarted = dict(feeds), dict(feeds)
+    simulated, restarted = dict(feeds), dict(feeds)
     found: list[DumpedTensor] = []
     try:
         for stage in read_plan(directory).stages:
             file = directory / (stage.quantized or stage.file)
             if stage.device == "accelerator":
-                found += _compare_stage(load(file).graph, unread, emulated, restarted, min_sqnr)
+                found += _compare_stage(load(file).graph, unread, simulated, restarted, min_sqnr)
             else:
                 session = session_of(open_model(file))
-                for tensors in (emulated, restarted):
+                for tensors in (simulated, restarted):
                     tensors.update(session.run(tensors))
     except RunError as error:
         raise OpfitError(f"The stages fail on the input: {error}", "Check its values.") from None
@@ -63,13 +63,13 @@ def _key(name: str) -> str:
 def _compare_stage(
     graph: Graph,
     unread: dict[str, Path],
-    emulated: dict[str, Array],
+    simulated: dict[str, Array],
     restarted: dict[str, Array],
     floor: float,
 ) -> Iterator[DumpedTensor]:
     interpreter = Interpreter()
     free, held = (
-        {v: run[name] for name, v in graph.inputs.items()} for run in (emulated, restarted)
+        {v: run[name] for name, v in graph.inputs.items()} for run in (simulated, restarted)
     )
     for node in graph.nodes:
         for run in (free, held):
@@ -91,7 +91,7 @@ def _compare_stage(
                     departs,
                 )
     for name, value in graph.outputs.items():
-        emulated[name], restarted[name] = (
+        simulated[name], restarted[name] = (
             (value.data,) * 2 if value.constant else (free[value], held[value])
         )
 

@@ -44,7 +44,7 @@ class FitResult(Struct, frozen=True):
     model: str
     target: str
     precision: str
-    """The one that the nodes were judged for."""
+    """The one that the nodes were checked for."""
     arithmetic: str | None
     """What the device will compute in. None if that is up to the vendor's own quantizer."""
     is_rounded: bool

@@ -10,7 +10,7 @@ from opfit.rewrites.base import Declined, Rewrite, require, rewrite
 __all__ = ["Declined", "Rewrite", "catalogue", "require", "rewrite"]
 
 _FAMILIES = {
-    "canonicalize": "no_ops",
+    "canonicalize": "no_ops explicit_forms",
     "fuse": "layers",
     "layout": "propagation slice_hoisting images",
     "decompose": "matmul convolutions conv_transpose pooling resize normalizations reductions "

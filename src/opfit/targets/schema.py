@@ -48,7 +48,7 @@ class Rule(_Table, frozen=True, kw_only=True):
     engine: str | None = None
     """The slower engine that a node needs when it breaks the rule."""
     leave: bool = False
-    """The vendor's compiler deals with a breach as well as a rewrite could."""
+    """The vendor's compiler deals with a violation as well as a rewrite could."""
     only: tuple[str, ...] = ()
     """For a target-wide rule: the operators or tags that it is for."""
     exempt: tuple[str, ...] = ()

@@ -50,7 +50,7 @@ class Scheme(Struct, frozen=True, forbid_unknown_fields=True):
     """The operators that may follow each operator with no rounding in between. An Add fuses only
     as a constant bias."""
     idioms: tuple[str, ...] = ()
-    """The groups of nodes, such as a spelled-out Gelu, that the device computes in one step."""
+    """The groups of nodes, such as a decomposed Gelu, that the device computes in one step."""
     output_ranges: dict[str, tuple[float, float]] = {}
     """The operators whose output range is fixed rather than measured."""
     norm_weights: Format | None = None

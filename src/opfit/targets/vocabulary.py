@@ -155,4 +155,4 @@ EVIDENCE = {
     "moves_batch": "perm",
     "takes_whole_axis": "k",
 }
-"""For a property whose own value says little, the one that a breach shows beside it."""
+"""For a property whose own value says little, the one that a violation shows beside it."""

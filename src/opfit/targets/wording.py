@@ -1,4 +1,4 @@
-"""Rules as sentences, built from the same fields that the judge tests."""
+"""Rules as sentences, built from the same fields that the checker tests."""
 
 from __future__ import annotations
 

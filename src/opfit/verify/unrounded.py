@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from opfit.analysis.qdq import paired_quantizer
 from opfit.evaluate.metrics import sqnr
 from opfit.ir.builder import Builder, rebuild
 from opfit.ir.graph import Graph, Node, Value
@@ -49,16 +50,11 @@ def is_within_noise(
 
 def _range_of_pair(node: Node) -> tuple[float, float] | None:
     """What passes through a DequantizeLinear and the QuantizeLinear that it undoes."""
-    quantizer = node.x.made_by("QuantizeLinear") if node.op == "DequantizeLinear" else None
+    quantizer = paired_quantizer(node)
     if quantizer is None or node.x.dtype.kind not in "iu" or quantizer.x.dtype != node.y.dtype:
         return None
-    (scale, zero), other = _parameters(node), _parameters(quantizer)
-    if scale is None or zero is None or scale <= 0 or (scale, zero) != other:
+    scale, zero = node.operands[1].scalar, given.scalar if (given := node.input(2)) else 0
+    if scale is None or zero is None or scale <= 0:
         return None
     codes = np.iinfo(node.x.dtype)
     return (codes.min - zero) * scale, (codes.max - zero) * scale
-
-
-def _parameters(node: Node) -> tuple[float | None, float | None]:
-    zero = node.input(2)
-    return node.operands[1].scalar, zero.scalar if zero else 0

@@ -1,4 +1,4 @@
-"""From an emulation to the stages that it emulates."""
+"""From a simulation to the stages that it simulates."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from opfit.quantize.simulate.simulation import Simulation
 
 
 def freeze(simulation: Simulation, index: int) -> QuantizedStage:
-    """One stage of an emulation."""
+    """One stage of a simulation."""
     graph = simulation.network.graphs[index]
     layers = [layer for layer in simulation.network.layers if layer.stage == index]
     layer_of = {node: layer for layer in layers for node in layer.nodes}

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from opfit.analysis.qdq import paired_quantizer
 from opfit.ir import params
 from opfit.ir.builder import Builder, rebuild
 from opfit.ir.graph import FLOAT32, Graph, Node, Value
@@ -46,13 +47,8 @@ def strip_pairs(graph: Graph, form: Format) -> tuple[Graph, dict[Value, Encoding
     builder = Builder()
 
     def replace(old: Node, node: Node) -> Sequence[Value] | None:
-        encoding = encoding_of(node)
-        quantize = encoding and node.x.made_by("QuantizeLinear")
-        if not encoding or not quantize or quantize.activations != [quantize.x]:
-            return None
-        if not all(
-            np.array_equal(a.data, b.data) for a, b in zip(node.operands[1:], quantize.operands[1:])
-        ):
+        encoding, quantize = encoding_of(node), paired_quantizer(node)
+        if not encoding or not quantize or quantize.x.constant:
             return None
         encoding = _with_sign_of(form, encoding)
         earlier = old.x.producer

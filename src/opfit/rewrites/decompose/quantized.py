@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from opfit.analysis.qdq import paired_quantizer
 from opfit.ir import params
 from opfit.ir.builder import Builder
 from opfit.ir.constant_folding import quantized_weights
@@ -148,11 +149,10 @@ def drop_dynamic_quantization(b: Rewriter, node: Node) -> Value:
 )
 def drop_quantizers(b: Rewriter, node: Node) -> Value:
     """On a target without integers, a QuantizeLinear and DequantizeLinear pair only clips."""
-    quantizer = node.x.made_by("QuantizeLinear")
+    quantizer = paired_quantizer(node)
     if quantizer is None or b.accepts(node) or node.x.dtype.kind not in "iu":
         raise Declined("it is no pair that the target refuses")
     require(all(x.size == 1 for x in node.operands[1:]), "the scale varies along an axis")
     scale, zero = (known(x).item() if x else 0 for x in (node.input(1), node.input(2)))
-    require(quantizer.operands[1].scalar == scale, "the two scales differ")
     codes = np.iinfo(node.x.dtype)
     return b.clip(quantizer.x, (codes.min - zero) * scale, (codes.max - zero) * scale)

@@ -1,9 +1,9 @@
-"""Frames: the shapes on which an operator can run in place of the shapes that it was given.
+"""Layouts: the shapes on which an operator can run in place of the shapes that it was given.
 
 A tensor that reaches a node through Reshapes and Transposes is stored in some other order than
 the node sees. Cutting the node's axes into atoms, wherever the stored order breaks them, lets
-us regroup the atoms into any number of new axes. That grouping is a frame. A node that runs in the
-frame in which its input is already stored needs no data movement, and passes that frame on, so
+us regroup the atoms into any number of new axes. That grouping is a layout. A node that runs in the
+layout in which its input is already stored needs no data movement, and passes that layout on, so
 one layout spreads over a whole region.
 """
 
@@ -39,7 +39,7 @@ Role: TypeAlias = Callable[[Atom], Hashable]
 
 
 def stored_layout(x: Value, whole: Iterable[int] = ()) -> Layout:
-    """The frame in which `x` is stored. Axes in `whole` stay one atom, where they begin."""
+    """The layout in which `x` is stored. Axes in `whole` stay one atom, where they begin."""
     source, view = trace(x)
     layout = _cut(view, source.shape) or _cut(View.contiguous(x.shape), x.shape)
     assert layout is not None
@@ -128,7 +128,7 @@ def as_image(groups: Layout) -> Iterator[Layout]:
 
 
 def candidate_layouts(stored: Layout, role: Role) -> Iterator[Layout]:
-    """Frames for an operator, from those that move no data to those that need a Transpose."""
+    """Layouts for an operator, from those that move no data to those that need a Transpose."""
     if all(len(set(map(role, group))) <= 1 for group in stored):
         yield stored
     gathered = tuple(by_role(stored, role).values())
@@ -166,7 +166,7 @@ def _remembered_view(layout: Layout, shape: Shape, axes: tuple[tuple[int, int], 
 
 
 def enter(b: Builder, x: Value, layout: Layout, axes: Mapping[int, int] | None = None) -> Value:
-    """`x` in a frame. `axes` maps the frame's axes to those of `x`, where they differ."""
+    """`x` in a layout. `axes` maps the layout's axes to those of `x`, where they differ."""
     return b.view(x, _view(layout, x.shape, axes))
 
 
@@ -177,11 +177,11 @@ def leave(
     shape: Sequence[int],
     axes: Mapping[int, int] | None = None,
 ) -> Value:
-    """A result computed in a frame, as the tensor of the given shape that it stands for."""
+    """A result computed in a layout, as the tensor of the given shape that it stands for."""
     return b.view(y, _view(layout, shape, axes).inverse(tuple(shape)))
 
 
 def locate(layout: Layout, axis: int) -> tuple[int, int]:
-    """Which of a frame's axes a whole axis leads, and how many cells one of its steps covers."""
+    """Which of a layout's axes a whole axis leads, and how many cells one of its steps covers."""
     index = next(i for i, group in enumerate(layout) if Atom(axis) in group)
     return index, math.prod(atom.size for atom in layout[index][1:])

@@ -1,4 +1,4 @@
-"""One transfer rule for each operator family: the same operator, in another frame."""
+"""One transfer rule for each operator family: the same operator, in another layout."""
 
 from __future__ import annotations
 
@@ -114,7 +114,7 @@ def lay_out_expand(b: Rewriter, node: Node, layout: Layout) -> Value:
 
 
 def _axis_layouts(leads: Iterable[Value], axes: Sequence[int], scales: bool) -> list[Layout]:
-    """Frames in which each of `axes` is an axis of its own, or with `scales`, leads one."""
+    """Layouts in which each of `axes` is an axis of its own, or with `scales`, leads one."""
 
     def role(atom: Atom) -> Hashable:
         return atom.axis if atom.axis in axes else None
@@ -130,7 +130,7 @@ def _axis_layouts(leads: Iterable[Value], axes: Sequence[int], scales: bool) -> 
 
 
 def _led_by(layout: Layout, axes: Sequence[int]) -> Iterator[Layout]:
-    """The frame, as an image, with its first whole axis joined to the group after it."""
+    """The layout, as an image, with its first whole axis joined to the group after it."""
     if len(layout) == 4 and layout[0] and layout[0][0].axis in axes:
         yield (), layout[0] + layout[1], *layout[2:]
 

@@ -1,4 +1,4 @@
-"""Fusing a spelled-out function into one node, so that it is lowered from one form."""
+"""Fusing a decomposed function into one node, so that it is lowered from one form."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Finding spelled-out normalizations by their root of squares, and making them safe for float16."""
+"""Finding decomposed normalizations by their root of squares, and making them safe for float16."""
 
 from __future__ import annotations
 
