@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypedDict, Unpack, overload
 
 from msgspec.structs import replace
@@ -25,6 +25,7 @@ from opfit.samples.images import ImageOptions
 from opfit.samples.reader import Samples, read_samples
 from opfit.targets.catalog import TargetLike, builtin_names, load_target
 from opfit.targets.legality import LegalityChecker
+from opfit.targets.schema import Target
 from opfit.verify.diagnosis import blaming_a_broken_model
 
 _MISSTATED = "Its kernel_shape contradicts its weights."
@@ -47,6 +48,7 @@ def check(
     target: TargetLike,
     *,
     precision: str | None = None,
+    device: str | None = None,
     deny: Collection[str] = (),
     detailed: bool | None = None,
     state: Mapping[str, str] | None = None,
@@ -59,6 +61,7 @@ def check(
     target: list[Any] | tuple[TargetLike, ...] | None = None,
     *,
     precision: str | None = None,
+    device: str | None = None,
     deny: Collection[str] = (),
     detailed: bool | None = None,
     state: Mapping[str, str] | None = None,
@@ -70,6 +73,7 @@ def check(
     target: Any = None,
     *,
     precision: str | None = None,
+    device: str | None = None,
     deny: Collection[str] = (),
     detailed: bool | None = None,
     state: Mapping[str, str] | None = None,
@@ -82,7 +86,7 @@ def check(
     each cause. They take longer, so that is the default only where targets are named.
     """
     several = target is None or isinstance(target, list | tuple)
-    checkers = checkers_for(target if several else [target], precision, deny)
+    checkers = checkers_for(target if several else [target], precision, deny, device)
     detailed = target is not None if detailed is None else detailed
     loaded = load_pinned(model, **pinning)
     graph = loaded.graph
@@ -133,17 +137,29 @@ def _dry_run(
 
 
 def checkers_for(
-    targets: Sequence[TargetLike] | None, precision: str | None, deny: Collection[str]
+    targets: Sequence[TargetLike] | None,
+    precision: str | None,
+    deny: Collection[str],
+    device: str | None,
 ) -> list[LegalityChecker]:
-    """A checker for each target given, or else for each built-in one that has the precision."""
-    if targets is not None:
-        return [LegalityChecker(load_target(target), precision, deny) for target in targets]
-    builtins = [load_target(name) for name in builtin_names()]
-    able = [t for t in builtins if precision is None or precision.lower() in t.precisions]
+    """For each target given, or else for each built-in one with the precision and the device."""
+    able = [*map(load_target, builtin_names() if targets is None else targets)]
+    if targets is None:
+        able = _having(able, precision, lambda target: target.precisions)
+        able = _having(able, device, lambda target: target.devices)
+    return [LegalityChecker(target, precision, deny, device) for target in able]
+
+
+def _having(
+    targets: list[Target], wanted: str | None, names: Callable[[Target], Collection[str]]
+) -> list[Target]:
+    if wanted is None:
+        return targets
+    able = [each for each in targets if wanted.casefold() in map(str.casefold, names(each))]
     if not able:
-        known = [name for target in builtins for name in target.precisions]
-        raise OpfitError(f"No target has {precision!r}.", suggest(str(precision), known))
-    return [LegalityChecker(target, precision, deny) for target in able]
+        known = [name for target in targets for name in names(target)]
+        raise OpfitError(f"No target has {wanted!r}.", suggest(wanted, known))
+    return able
 
 
 def load_pinned(model: ModelLike, **pinning: Unpack[Pinning]) -> Model:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from opfit.errors import OpfitError
 from opfit.folder.plan import write_plan
 from opfit.formats.onnx.save import save
@@ -25,8 +27,8 @@ _LAST_FLATTENING_OPSET = 12
 
 def write_folder(
     path: Path, job: Job, compiled: Compiled, result: FitResult, images: ImageOptions | None
-) -> None:
-    """All but the stage files, which compiling has written to verify them."""
+) -> FitResult:
+    """All but the stage files, which compiling has written. The result gains any warnings."""
     placed, quantized = compiled.placed, compiled.quantized
     checker, config = compiled.context.target.checker, compiled.context.quantization
     twins = quantized.files if quantized else {}
@@ -34,11 +36,21 @@ def write_folder(
     verifier = job.verifier.result() if job.verifier else None
     samples = (config.samples if config else None) or ()
     reference = samples[-1] if samples else verifier.feeds[0] if verifier else None
+    is_single = sum(not x.constant for x in job.model.graph.inputs.values()) == 1
     package = Package(
-        path / "vendor", placed.stages, compiled.files, checker, quantized, samples, reference
+        folder=path / "vendor",
+        stages=placed.stages,
+        files=compiled.files,
+        checker=checker,
+        quantized=quantized,
+        calibration=samples,
+        reference=reference,
+        images=images if is_single else None,
     )
-    write_handoff(package, verifier.computed if verifier and not samples else {})
+    warnings = write_handoff(package, verifier.computed if verifier and not samples else {})
+    result = replace(result, warnings=(*result.warnings, *warnings))
     write_report(result, path / "report.html")
+    return result
 
 
 def require_dump_folder(folder: Path, output: Path) -> None:

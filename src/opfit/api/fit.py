@@ -25,6 +25,7 @@ from opfit.progress import Progress, silent
 from opfit.results.fit import FitResult
 from opfit.rewrites.base import Rewrite
 from opfit.runtime.observing import measure_sizes
+from opfit.samples.images import ImageOptions, is_image
 from opfit.targets.catalog import TargetLike, load_target
 from opfit.targets.legality import LegalityChecker
 from opfit.verify.diagnosis import blaming_a_broken_model
@@ -41,6 +42,7 @@ def fit(
     output: str | PathLike[str] | None = None,
     *,
     precision: str | None = None,
+    device: str | None = None,
     calibration: Any = None,
     min_sqnr: float = 20.0,
     ranges: str = "mse",
@@ -59,15 +61,15 @@ def fit(
     **pinning: Unpack[Pinning],
 ) -> FitResult:
     """Rewrite, cut, verify and write a model for a target. docs/commands.md has the options."""
-    checker = LegalityChecker(load_target(target), precision, _names(deny))
-    device = options.device_precision(checker, is_calibrated=calibration is not None)
+    checker = LegalityChecker(load_target(target), precision, _names(deny), device)
+    running = options.device_precision(checker, is_calibrated=calibration is not None)
     loaded = load_pinned(model, **pinning)
     graph, images = loaded.graph, pinning.get("images")
     require_static(graph.inputs)
     require_true_kernels(graph)
     explained = None if explain is None else options.require_node(graph, explain)
     states = find_states(graph, state)
-    context = options.first_context(graph, checker, device, rewrites)
+    context = options.first_context(graph, checker, running, rewrites)
     context = replace(
         context,
         approximate=approximate,
@@ -78,7 +80,9 @@ def fit(
 
     given = pinning.get("inputs"), calibration
     samples, calibrating = (None if x is None else samples_for(loaded, x, images) for x in given)
-    if calibrating or (precision and device is checker and checker.scheme):
+    if any(is_image(file) for each in (samples, calibrating) if each for file in each.files[:1]):
+        images = images or ImageOptions()
+    if calibrating or (precision and running is checker and checker.scheme):
         from opfit.quantize.config import QuantizationConfig, usable_samples
         from opfit.verify.probes import plain_probes
 
@@ -118,16 +122,16 @@ def fit(
             from opfit.verify.verifier import Verifier
 
             verifier = pool.submit(Verifier, loaded, samples)
-        unquantized = device if device and device.scheme and not context.quantization else None
+        unquantized = running if running and running.scheme and not context.quantization else None
         job = Job(loaded, out.path, verifier, unquantized, min_sqnr, progress)
         compiled = compile_model(job, context)
         if dump_passes is not None:
             write_passes(Path(dump_passes), graph, compiled)
         sizes = measure_sizes(graph, samples)
-        result = fit_result(name, directory, loaded, compiled, device, sizes, explained, states)
+        result = fit_result(name, directory, loaded, compiled, running, sizes, explained, states)
         loaded.require_unchanged()
         if not result.failure:
-            write_folder(out.path, job, compiled, result, images)
+            result = write_folder(out.path, job, compiled, result, images)
             loaded.require_unchanged()
             result = msgspec.structs.replace(result, kept=out.commit())
     return result

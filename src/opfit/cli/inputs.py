@@ -47,7 +47,7 @@ def _by_name(flag: str, pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 def repeated(options: Namespace) -> list[str]:
     """The options that the next command on this model needs too."""
-    names = ["precision", "deny", "shape", "dim", "value", "inputs"]
+    names = ["precision", "device", "deny", "shape", "dim", "value", "inputs"]
     words = []
     for name in (*names, *(field.name for field in fields(ImageOptions))):
         given = getattr(options, name)

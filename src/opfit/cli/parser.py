@@ -150,6 +150,7 @@ def _judging(parser: Parser) -> None:
     parser.add(
         "--precision", type=str.lower, metavar="P", help="one of the target's; see opfit targets"
     )
+    parser.add("--device", metavar="NAME", help="the chip, for the estimate and the next command")
     _many(parser, "--deny", "OP", "treat an operator as unsupported")
 
 

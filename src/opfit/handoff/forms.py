@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,13 @@ from opfit.ir.builder import Builder
 from opfit.ir.graph import FLOAT16, FLOAT32, Graph, Node, Origin, Value
 from opfit.ir.types import code_of
 from opfit.quantize.qdq.stage import QuantizedStage
+
+
+def with_batch(shape: Sequence[int]) -> tuple[int, ...]:
+    """For a tool that takes an input's first axis for the batch, and makes it 1."""
+    if len(shape) > 1 and shape[0] == 1:
+        return tuple(shape)
+    return (1, *(shape or (1,)))
 
 
 def integers_only(stage: QuantizedStage) -> QuantizedStage:

@@ -17,6 +17,7 @@ from opfit.ir.serialize import node_names
 from opfit.partition.stages import Stage
 from opfit.quantize.qdq.stage import QuantizedStage, save_quantized
 from opfit.runtime.runner import Runner
+from opfit.samples.images import ImageOptions
 from opfit.session import RunError
 from opfit.targets.legality import LegalityChecker
 
@@ -32,6 +33,8 @@ class Instructions(Struct, frozen=True):
 
     text: str
     commands: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    """These also go on the first screen."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class Package:
     quantized: Quantized | None
     calibration: Sequence[Feeds]
     reference: Feeds | None
+    images: ImageOptions | None = None
+    """How pictures become the model's one input, if it takes pictures."""
 
     @property
     def accelerated(self) -> list[int]:

@@ -1,50 +1,65 @@
-"""Synaptics SyNAP: a conversion metafile and a data set for each stage."""
+"""Synaptics SyNAP: for each stage a model, in TFLite if it is quantized, and a metafile."""
 
 from __future__ import annotations
 
 import json
-from typing import Any
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-import numpy as np
-
+from opfit.formats.onnx.save import PROTOBUF_LIMIT
+from opfit.handoff.forms import with_batch
 from opfit.handoff.package import Instructions, Package, command
-from opfit.ir.serialize import node_names
-from opfit.ir.views import view_of
+from opfit.ir.builder import Builder, rebuild
+from opfit.ir.graph import Graph, Namer, Value
 from opfit.quantize.qdq.stage import QuantizedStage
+from opfit.rewrites.base import Declined, require
 
 _TEXT = """Convert with the SyNAP toolkit, in a path without blanks. With its Docker image, the
-command is `synap convert`. Set SOC to your chip. The toolkit measures its own ranges."""
-# By precision: the toolkit's data type and scheme.
-_TYPES = {
-    "uint8": ("uint8", "asymmetric_affine"),
-    "int8": ("int8", "perchannel_symmetric_affine"),
-    "int16": ("int16", "dynamic_fixed_point"),
-    "fp16": ("float16", "default"),
-}
+command is `synap convert`. Set SOC to your chip."""
+_NPU_ONLY = """is model.tflite with its 16-bit convolutions in integers. The NPU runs those far
+faster than floats, but LiteRT computes them wrongly: on a CPU, use model.tflite."""
+_CHECKED_SAMPLES = 4
+_BUNDLE_TYPES = ("float32", "float16", "int32", "int16", "int8", "uint8")
+
+
+class _Handed(NamedTuple):
+    path: str
+    inputs: dict[str, Sequence[int]]
+    channels_last: Sequence[str] = ()
+    warning: str | None = None
 
 
 def write(package: Package) -> Instructions:
-    commands = [': "${SOC:=SL1680}"']
+    commands, text, warnings = [f': "${{SOC:={package.checker.device or "SL1680"}}}"'], [_TEXT], []
     for index in package.accelerated:
-        stage, here = package.stage(index), f"stage-{index}"
-        meta: dict[str, Any] = {
-            "delegate": "npu",
-            "inputs": [{"name": name, "shape": x.shape} for name, x in stage.graph.inputs.items()],
-            "outputs": [{"dequantize": y.dtype.kind == "f"} for y in stage.graph.outputs.values()],
-        }
+        stage, here = _with_bare_inputs(package.stage(index)), f"stage-{index}"
         if any(not encoding.is_float for encoding in stage.encodings.values()):
-            meta["quantization"] = _quantization(package, index, stage)
+            handed = _quantized_model(package, index, stage)
         else:
-            commands.append("# With no data set, the toolkit keeps this stage in float16.")
+            commands.append("# This stage is not quantized, so the toolkit keeps it in float16.")
+            handed = _onnx_model(package, index, stage.graph)
+        inputs = [{"name": name, "shape": shape} for name, shape in handed.inputs.items()]
+        for entry, name in zip(inputs, package.stages[index].graph.inputs):
+            if package.images and name in package.stages[index].whole.inputs:
+                warnings.append(_add_preprocessing(entry, package, handed))
+        outputs = [{"dequantize": y.dtype.kind == "f"} for y in stage.graph.outputs.values()]
+        meta = {"delegate": "npu", "inputs": inputs, "outputs": outputs}
         metafile = package.write_lines(f"{here}/meta.yaml", _yaml(meta))
-        commands.append(_convert(package.model(index, stage.graph), metafile, f"{here}/out"))
-    if len(package.accelerated) < len(package.stages):
+        commands.append(_convert(handed.path, metafile, f"{here}/out"))
+        warnings.append(handed.warning)
+        if handed.path.endswith("npu.tflite"):
+            text.append(f"{handed.path} {_NPU_ONLY}")
+        if turned := ", ".join(f"`{name}`" for name in handed.channels_last):
+            text.append(f"In {handed.path} these are NHWC, while the stage has NCHW: {turned}.")
+    if _can_be_bundled(package):
         commands += [
             "",
             "# Or all stages as one bundle, in float16:",
             f"# {_write_joined(package)}",
         ]
-    return Instructions(_TEXT, commands)
+    return Instructions("\n\n".join(text), commands, [*filter(None, warnings)])
 
 
 def _convert(model: str, metafile: str, folder: str) -> str:
@@ -52,35 +67,111 @@ def _convert(model: str, metafile: str, folder: str) -> str:
     return command(*words) + ' --target "$SOC"'
 
 
-def _quantization(package: Package, index: int, stage: QuantizedStage) -> dict[str, Any]:
-    for number, arrays in enumerate(package.stage_inputs(index, package.calibration)):
-        for position, (value, array) in enumerate(zip(stage.graph.inputs.values(), arrays)):
-            encoding = stage.encodings.get(value)
-            if (
-                encoding and not encoding.is_float
-            ):  # Or a mask's fill would set the toolkit's range.
-                array = array.clip(*(end * encoding.scale for end in encoding.steps)).astype(
-                    array.dtype
-                )
-            np.save(package.path(f"stage-{index}/dataset/{position}/{number:03}.npy"), array)
-    base, names = package.checker.precision, node_names(stage.graph)
-    data_type, scheme = _TYPES.get(base, (base, "default"))
-    # The toolkit drops or merges views, and stops at a name that it no longer has.
-    raised = {
-        names[node]: _TYPES.get(precision, (precision,))[0]
-        for node, precision in stage.precisions.items()
-        if precision != base and not view_of(node)
-    }
-    return {
-        "data_type": {"*": data_type, **raised} if raised else data_type,
-        "scheme": scheme,
-        "dataset": [f"dataset/{position}/*.npy" for position in range(len(stage.graph.inputs))],
-    }
+def _with_bare_inputs(stage: QuantizedStage) -> QuantizedStage:
+    """The importer respells other names, and the toolkit then misses those of the metafile."""
+    graph = stage.graph
+    unique = Namer(name for name in graph.names.values() if _bare(name) == name)
+    inputs = {k if _bare(k) == k else unique(_bare(k)): x for k, x in graph.inputs.items()}
+    if inputs.keys() == graph.inputs.keys():
+        return stage
+    return replace(stage, graph=Graph(inputs, graph.outputs, graph.domains))
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"[^\w.]", "_", name.lstrip("/")) or "input"
+
+
+def _onnx_model(package: Package, index: int, graph: Graph) -> _Handed:
+    """Each input gets the leading 1 that the toolkit takes for the batch, with the same bytes."""
+    given = {name: Value(x.dtype, with_batch(x.shape), name) for name, x in graph.inputs.items()}
+    shapes = {name: x.shape for name, x in given.items()}
+    written = {name: x.shape for name, x in package.stages[index].graph.inputs.items()}
+    if shapes == written:
+        return _Handed(package.model(index, graph), dict(shapes))
+    views = {x: Builder().reshape(given[name], x.shape) for name, x in graph.inputs.items()}
+    graph = Graph(given, rebuild(graph, lambda *_: None, views).outputs, graph.domains)
+    return _Handed(package.save(f"stage-{index}/model.onnx", graph), dict(shapes))
+
+
+def _quantized_model(package: Package, index: int, stage: QuantizedStage) -> _Handed:
+    try:
+        return _tflite_model(package, index, stage)
+    except Declined as cause:
+        warning = (
+            f"Stage {index} goes to SyNAP as ONNX with QDQ pairs, which its manual does not "
+            f"promise to read. As TFLite, {cause}."
+        )
+        return _onnx_model(package, index, stage.with_rounding()[0])._replace(warning=warning)
+
+
+def _tflite_model(package: Package, index: int, stage: QuantizedStage) -> _Handed:
+    # Late: the schema is slow to import, and a float stage needs none of this.
+    from opfit.formats.tflite.model import serialize
+    from opfit.handoff.tflite.checking import departure
+    from opfit.handoff.tflite.stage import to_tflite
+    from opfit.runtime import litert
+
+    assert package.quantized and package.checker.scheme
+    model, channels_last = to_tflite(stage, package.checker.scheme)
+    require(model.data_bytes < PROTOBUF_LIMIT, "it would be over 2 GB")
+    path, warning = package.path(name := f"stage-{index}/model.tflite"), None
+    path.write_bytes(serialize(model))
+    if litert.is_installed():
+        borders = [*stage.graph.inputs, *stage.graph.outputs]
+        turned = [place for place, border in enumerate(borders) if border in channels_last]
+        files = package.files[index], package.quantized.files[index]
+        samples = package.stage_inputs(index, package.calibration[:_CHECKED_SAMPLES])
+        if fault := departure(path, turned, package.stages[index].graph, files, samples):
+            path.unlink()
+            raise Declined(fault)
+    else:
+        warning = f"vendor/{name} was not checked. {litert.INSTALL}"
+    if any(node.op == "Conv" and kind == "int16" for node, kind in stage.precisions.items()):
+        faster = to_tflite(stage, package.checker.scheme, npu_only=True).model
+        package.path(name := f"stage-{index}/npu.tflite").write_bytes(serialize(faster))
+    return _Handed(name, {x.name: x.shape for x in model.inputs}, channels_last, warning)
+
+
+def _add_preprocessing(entry: dict[str, Any], package: Package, handed: _Handed) -> str | None:
+    """The board's library applies these to an application's pixels. Warns where it cannot."""
+    images = package.images
+    assert images
+    (declared,) = (x for x in package.stages[0].whole.inputs.values() if not x.constant)
+    means, scales = [*map(float, images.mean)], set(images.scale_for(declared.dtype))
+    # The toolkit looks for the channels where the model's format has them.
+    channels = entry["shape"][3 if handed.path.endswith(".tflite") else 1 :][:1]
+    is_image = len(entry["shape"]) == 4 and len(means) in (1, *channels)
+    entry["format"] = f"{images.channels} keep_proportions={int(images.resize != 'stretch')}"
+    if len(scales) > 1 or not all(scales) or not is_image:
+        return (
+            "SyNAP cannot apply this image mean and scale, as it has one scale for all channels of "
+            "an image. Your application must normalize the pixels, and assign floats."
+        )
+    entry |= {"means": means if len(means) > 1 else means[0], "scale": 1 / scales.pop()}
+    if images.resize == "crop":
+        return "SyNAP pads a picture that it resizes. Your application must crop it first."
+    return None
+
+
+def _can_be_bundled(package: Package) -> bool:
+    """The toolkit's splitter has few types, and cannot give a border a batch axis."""
+    graphs = [stage.graph for stage in package.stages]
+    borders = (x for graph in graphs for x in (*graph.inputs.values(), *graph.outputs.values()))
+    inputs = (x for index in package.accelerated for x in graphs[index].inputs.values())
+    return (
+        len(package.accelerated) < len(graphs)
+        and all(x.static and x.dtype.name in _BUNDLE_TYPES for x in borders)
+        and all(with_batch(x.shape) == x.shape for x in inputs)
+    )
 
 
 def _write_joined(package: Package) -> str:
-    model, on_host = package.joined_model(package.stages[0].whole, package.on_host)
-    delegates = dict.fromkeys(on_host, "cpu")
+    """The toolkit knows a node by its position in the file, where Identity nodes come last."""
+    whole, on_host = package.stages[0].whole, package.on_host
+    model, _ = package.joined_model(whole, on_host)
+    renamed = [y.producer for name, y in whole.outputs.items() if whole.names[y] != name]
+    listed = enumerate([*whole.nodes, *renamed])
+    delegates = {str(place): "cpu" for place, node in listed if node is None or node in on_host}
     metafile = package.write_lines("joined.yaml", _yaml({"delegate": {"*": "npu", **delegates}}))
     return _convert(model, metafile, "out")
 

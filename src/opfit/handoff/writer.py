@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,9 +11,6 @@ from opfit.handoff.package import Feeds, Instructions, Package
 from opfit.runtime.runner import Runner
 from opfit.samples.writing import write_npz
 from opfit.session import RunError
-
-if TYPE_CHECKING:
-    pass
 
 _NO_VENDOR = Instructions("Give the accelerator stages in ../stages/ to the vendor's compiler.")
 _SCRIPT_HEAD = ["#!/bin/sh", "set -e", 'cd "$(dirname "$0")"', ""]
@@ -28,8 +25,8 @@ opfit run .. --inputs reference/inputs.npz --compare DUMP
 ```"""
 
 
-def write_handoff(package: Package, computed: Feeds) -> None:
-    """`computed` is what the float stages are known to make of the package's reference input."""
+def write_handoff(package: Package, computed: Feeds) -> Sequence[str]:
+    """`computed` is what the float stages make of the reference input. Gives any warnings."""
     checker = package.checker
     has_references = _write_references(package, computed)
     instructions = _NO_VENDOR
@@ -37,10 +34,12 @@ def write_handoff(package: Package, computed: Feeds) -> None:
         vendor = importlib.import_module(f"opfit.handoff.{checker.target.handoff}")
         instructions = vendor.write(package)
     readme = ["# Next step", "", instructions.text]
+    readme += [line for warning in instructions.warnings for line in ("", f"**{warning}**")]
     if commands := instructions.commands:
         script = package.write_lines("next.sh", [*_SCRIPT_HEAD, *commands])
         readme += ["", f"Run `sh {script}`, or paste this here:", "", "```sh", *commands, "```"]
     package.write_lines("README.md", readme + ["", _COMPARING] * has_references)
+    return instructions.warnings
 
 
 def _write_references(package: Package, computed: Feeds) -> bool:

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from opfit.analysis.idioms import NO_ROLE, IdiomRole, idiom_roles
 from opfit.analysis.work import macs
-from opfit.cost.model import COSTS
+from opfit.cost.model import RISK_FACTOR, CostModel
 from opfit.ir.graph import Graph, Node
 from opfit.ir.opsets import NotInOpset, export_node
 from opfit.targets.legality import Assessment, LegalityChecker
 
 _QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
+_LEAST_TIME = 1.0  # Of two chains that take as long, the one of fewer nodes wins.
 
 
 class Quote(NamedTuple):
@@ -23,12 +25,16 @@ class Quote(NamedTuple):
     """Nothing is to be gained by rewriting the node."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class ConversionTarget:
     checker: LegalityChecker
     users_ops: Collection[str] = ()
     """An operator that only the vendor's importer knows may stay, but is never brought in."""
     _like_nodes: dict[Hashable, Quote | None] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def costs(self) -> CostModel:
+        return CostModel.for_search(self.checker)
 
     def quote(self, node: Node, role: IdiomRole = NO_ROLE, is_new: bool = False) -> Quote | None:
         """None if no accelerator stage may hold the node."""
@@ -69,9 +75,10 @@ class ConversionTarget:
         is_flagged = found.verdict != "ok" and not found.leave
         misses_engine = work > 0 and found.slowdown > 1 and not found.leave
         # A slow engine's time is in its slowdown. Any other flag is a risk on top of the time.
-        is_risky = found.verdict == "risky" or misses_engine or (is_flagged and found.slowdown == 1)
-        time = COSTS.node(node, found.slowdown, is_risky)
-        return Quote(time, work, not (is_flagged or misses_engine))
+        is_risky = found.verdict == "risky" or (is_flagged and found.slowdown == 1)
+        time = self.costs.time(node, found.engine) * (RISK_FACTOR if is_risky else 1)
+        is_settled = not (is_flagged or misses_engine or self.costs.takes_detour(node))
+        return Quote(max(time, _LEAST_TIME), work, is_settled)
 
     def _lacking_in_opset(self, node: Node) -> str | None:
         opset = self.checker.target.max_opset

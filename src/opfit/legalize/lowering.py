@@ -9,6 +9,7 @@ from typing import NamedTuple
 from opfit.analysis.finite import non_finite_readers
 from opfit.analysis.idioms import NO_ROLE, idiom_roles
 from opfit.analysis.work import macs
+from opfit.cost.layers import layer_work
 from opfit.ir.builder import rebuild
 from opfit.ir.graph import FLOATS, Graph, Node, Value
 from opfit.ir.shape_inference import frozen
@@ -135,9 +136,10 @@ class Lowering:
 
     def _standing(self, graph: Graph) -> _Standing:
         quotes = self.target.quote_graph(graph)
+        unfused = layer_work(graph, self.target.checker.scheme)
         return _Standing(
             {node for node, quote in quotes.items() if quote is None},
-            sum(quote.time for quote in quotes.values() if quote),
+            sum(quote.time for node, quote in quotes.items() if quote and node in unfused),
             any(quote and not quote.settled and view_of(node) for node, quote in quotes.items()),
         )
 

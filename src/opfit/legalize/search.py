@@ -16,7 +16,6 @@ from opfit import limits
 from opfit.analysis.bounds import bounds
 from opfit.analysis.idioms import NO_ROLE, IdiomRole
 from opfit.analysis.work import macs
-from opfit.cost.model import COSTS
 from opfit.ir import params
 from opfit.ir.constant_folding import fold
 from opfit.ir.graph import FLOATS, SMALL_BYTES, DType, Node, Value
@@ -171,7 +170,9 @@ class Search(Rewriter):
     def expect(self, nodes: int, elements: int = 0) -> None:
         if self._optional and nodes > _MAX_OPTIONAL_NODES:
             raise Pruned(f"a node that the target takes is not worth {nodes:,} others")
-        if Cost(0, COSTS.per_node * nodes + elements) >= self.transaction.room:
+        costs = self._target.costs
+        least = costs.least_per_node * nodes + costs.least_per_element * elements
+        if Cost(0, least) >= self.transaction.room:
             raise Pruned(f"its {nodes:,} nodes cannot be cheaper than another chain")
 
     @contextmanager
@@ -209,7 +210,7 @@ class Search(Rewriter):
                 return plan
         best: Plan | None = None
         chosen, chosen_attempt = _Choice(), None
-        least = COSTS.node(node)
+        least = self._target.costs.least_time(node)
         # A reduction may be better off as another operator, even where a new layout would do.
         fair = 0 if node.op in REDUCTIONS else _FAIR_LAYOUT_COST * least
         for choice in self._choices(node, own):

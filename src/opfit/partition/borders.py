@@ -1,11 +1,14 @@
-"""Where, within their ranges, the nodes go: a minimum cut on bytes for each border in turn."""
+"""Where, within their ranges, the nodes go: a minimum cut for each border in turn.
+
+Costs are in bytes across the border, which as whole numbers keep the cut exact.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from opfit.analysis.idioms import idiom_roles
-from opfit.cost.model import COSTS
+from opfit.analysis.work import byte_count
 from opfit.ir.graph import OPAQUE, Graph, Node, Value
 from opfit.partition.levels import ACCELERATOR, Producers, Ranges
 from opfit.partition.mincut import SINK, SOURCE, sink_side
@@ -14,8 +17,10 @@ _LAST_RESORT = 2**128
 _NEVER = 2**256
 
 
-def assign_levels(graph: Graph, producers: Producers, ranges: Ranges) -> dict[Node, int]:
-    """The level of each node. Where the bytes tie, the accelerator gets the node."""
+def assign_levels(
+    graph: Graph, producers: Producers, ranges: Ranges, savings: Mapping[Node, int]
+) -> dict[Node, int]:
+    """The level of each node. Where the costs tie, the accelerator gets the node."""
     earliest, latest = ranges.earliest, ranges.latest
     levels = {node: earliest[node] for node in producers if earliest[node] == latest[node]}
     waiting = [node for node in producers if node not in levels]
@@ -31,7 +36,7 @@ def assign_levels(graph: Graph, producers: Producers, ranges: Ranges) -> dict[No
                 and all(p in undecided or levels.get(p, _NEVER) <= level for p in producers[node])
             ):
                 undecided[node] = None
-        staying = _Border(graph, ranges, levels, level, list(undecided)).near_side()
+        staying = _Border(graph, ranges, levels, level, list(undecided)).near_side(savings)
         levels.update(dict.fromkeys(staying, level))
         waiting = [node for node in waiting if node not in levels]
         level += 1
@@ -52,10 +57,14 @@ class _Border:
         self._vertices = {node: vertex for vertex, node in enumerate(nodes, start=SINK + 1)}
         self._count = len(nodes) + 2
 
-    def near_side(self) -> list[Node]:
+    def near_side(self, savings: Mapping[Node, int]) -> list[Node]:
         """The undecided nodes that run before the border."""
         values = dict.fromkeys(v for n in self._vertices for v in (*n.activations, *n.outputs))
         edges = [edge for value in values for edge in self._edges(value)]
+        for node, vertex in self._vertices.items():
+            if saving := savings.get(node):
+                ends = (vertex, SINK) if self._leaves_accelerator else (SOURCE, vertex)
+                edges.append((*ends, saving))
         if self._leaves_accelerator:
             far = sink_side(self._count, edges)
             return [node for node, vertex in self._vertices.items() if vertex not in far]
@@ -80,7 +89,7 @@ class _Border:
         if self._leaves_accelerator and value in self._graph.output_values:
             heads.add(SINK)
         inseparable = untyped or (maker and any(self._belong_together(maker, r) for r in readers))
-        cost = _LAST_RESORT if inseparable else min(COSTS.transfer(value), _LAST_RESORT)
+        cost = _LAST_RESORT if inseparable else min(byte_count(value), _LAST_RESORT)
         if SINK in heads or len(heads) == 1:
             yield tail, min(heads), cost
         elif heads:

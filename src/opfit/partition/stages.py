@@ -13,7 +13,9 @@ from opfit.partition.borders import assign_levels
 from opfit.partition.levels import ACCELERATOR, HOST, Ranges, level_ranges
 from opfit.results.placement import Device
 
-Reason: TypeAlias = Literal["refused", "open shape", "dependency", "small stage", "fewer bytes"]
+Reason: TypeAlias = Literal[
+    "refused", "open shape", "dependency", "small stage", "fewer bytes", "slow engine"
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,8 +57,14 @@ class Stage:
         )
 
 
-def partition(graph: Graph, on_host: Collection[Node]) -> list[Stage]:
-    """The stages in the order that they run. All of `on_host` is in host stages."""
+def partition(
+    graph: Graph, on_host: Collection[Node], savings: Mapping[Node, int] | None = None
+) -> list[Stage]:
+    """The stages in the order that they run. All of `on_host` is in host stages.
+
+    `savings` has the nodes that the host runs faster, each with the bytes that this is worth.
+    """
+    savings = savings or {}
     producers = {
         node: [v.producer for v in node.inputs if v and v.producer and not v.constant]
         for node in graph.nodes
@@ -67,10 +75,10 @@ def partition(graph: Graph, on_host: Collection[Node]) -> list[Stage]:
     levels = dict.fromkeys(producers, ACCELERATOR)
     if reasons:
         ranges = level_ranges(producers, reasons)
-        levels = assign_levels(graph, producers, ranges)
+        levels = assign_levels(graph, producers, ranges, savings)
         for node, level in levels.items():
             if level % 2 == HOST and node not in reasons:
-                reasons[node] = _reason(node, ranges)
+                reasons[node] = _reason(node, ranges, node in savings)
     by_level = {
         level: Stage("accelerator" if level % 2 else "host", graph)
         for level in sorted(set(levels.values()))
@@ -108,10 +116,12 @@ def _of_open_shape(graph: Graph, nodes: Collection[Node]) -> list[Node]:
     return [n for n in nodes if any(v.dtype == OPAQUE for v in (*n.operands, *n.outputs))]
 
 
-def _reason(node: Node, ranges: Ranges) -> Reason:
+def _reason(node: Node, ranges: Ranges, is_slow: bool) -> Reason:
     if node in ranges.given_up:
         return "small stage"
-    return "fewer bytes" if ranges.allows_accelerator(node) else "dependency"
+    if not ranges.allows_accelerator(node):
+        return "dependency"
+    return "slow engine" if is_slow else "fewer bytes"
 
 
 def _supply(stage: Stage, value: Value, homes: Mapping[Node, Stage]) -> None:

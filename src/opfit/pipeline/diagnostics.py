@@ -11,6 +11,7 @@ from opfit.formats.onnx.shape_arithmetic import would_vanish
 from opfit.ir.graph import OPAQUE, Graph, Node
 from opfit.partition.stages import Stage, partition
 from opfit.partition.summary import summarize
+from opfit.pipeline.estimate import estimate
 from opfit.results.check import OBSTACLES, WORST_FIRST, BrokenRule, Cause, CheckResult, Finding
 from opfit.targets.checks import Violation
 from opfit.targets.legality import Assessment, LegalityChecker
@@ -59,6 +60,7 @@ class Diagnostics:
         sizes: Sizes = NO_SIZES,
         records: bool = True,
         cures: Cures | None = None,
+        promoted: Mapping[str, str] | None = None,
     ) -> CheckResult:
         """`stages` replaces the partition that the verdicts alone would give."""
         assessments = self._assessments
@@ -78,6 +80,7 @@ class Diagnostics:
             causes=self._causes(cures),
             findings=tuple(map(self._finding, self._flagged)),
             notes=tuple({note: None for found in assessments.values() for note in found.notes}),
+            estimate=estimate(stages, self._checker, sizes, records, promoted),
         )
 
     def _finding(self, node: Node) -> Finding:

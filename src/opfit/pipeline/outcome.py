@@ -40,7 +40,7 @@ def fit_result(
     checker, placed = compiled.context.target.checker, compiled.placed
     before = Diagnostics(model.graph, checker).result(name, model.node_count, None, sizes)
     after = Diagnostics(placed.graph, checker).result(
-        name, len(placed.graph.nodes), placed.stages, sizes
+        name, len(placed.graph.nodes), placed.stages, sizes, promoted=_promoted(compiled)
     )
     before, after = (msgspec.structs.replace(each, states=dict(states)) for each in (before, after))
     failure = _failure(compiled, after.placement, f"opfit check {shlex.quote(name)}")
@@ -70,6 +70,18 @@ def fit_result(
         explanation=summary.explanation(compiled, explained) if explained else None,
         kept=(),
     )
+
+
+def _promoted(compiled: Compiled) -> dict[str, str]:
+    """The precision of each node that has a higher one than the rest, by its output's name."""
+    base = compiled.context.target.checker.precision
+    stages = compiled.quantized.stages.values() if compiled.quantized else ()
+    return {
+        node.y.name: precision
+        for stage in stages
+        for node, precision in stage.precisions.items()
+        if precision != base
+    }
 
 
 def _work_growth(before: Placement, after: Placement) -> float:

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 
 from opfit.analysis.idioms import Idiom, IdiomRole
 from opfit.ir.builder import Builder
-from opfit.ir.graph import FLOAT32, FLOATS, Graph, Node, Value
+from opfit.ir.graph import BOOL, FLOAT32, FLOATS, Graph, Node, Value
 from opfit.legalize.greedy import GreedyRewriter
+from opfit.legalize.opset_ceiling import OpsetCeiling
 from opfit.legalize.trace import Trace
 from opfit.legalize.transaction import Application
 from opfit.partition.stages import Stage, joined
@@ -18,6 +19,7 @@ from opfit.pipeline.pass_manager import Context, Pass, PassResult, graph_pass
 from opfit.pipeline.placement import place
 from opfit.rewrites.base import Rewrite
 from opfit.rewrites.decompose.matmul import product_as_sum
+from opfit.rewrites.decompose.recurrent import unroll_recurrence
 from opfit.rewrites.layout.slice_hoisting import product_for_each_head
 from opfit.rewrites.passes import angles, float_types, idioms, masks, norms, split_layers
 
@@ -30,9 +32,10 @@ _MODEST_LOGITS = "attention logits stay under 5,000"
 @graph_pass("decompose")
 def decompose(graph: Graph, context: Context, trace: Trace) -> PassResult:
     """No-ops and duplicates go, and composite nodes that the target refuses are decomposed."""
-    edited, applications = _greedily(
-        context.of_phase("canonicalize", "open"), context, trace, graph
-    )
+    rewrites = context.of_phase("canonicalize", "open")
+    if context.scheme and context.scheme.unrolls and unroll_recurrence.name not in context.skip:
+        rewrites.append(unroll_recurrence)
+    edited, applications = _greedily(rewrites, context, trace, graph)
     return PassResult(edited, applications=applications)
 
 
@@ -68,11 +71,18 @@ def fuse_idioms(graph: Graph, context: Context, _: Trace) -> PassResult:
     is_quantized = any(node.op.endswith("QuantizeLinear") for node in graph.nodes)
 
     def worth_fusing(idiom: Idiom, fused: Node) -> bool:
-        """Nodes that are taken as they are stay, unless the single node is taken too."""
+        """Nodes that are taken well stay, unless the single node is taken in their place."""
         if any(map(context.is_pinned, idiom.nodes)) or not fused.static:
             return False
-        if all(context.target.quote(member, IdiomRole(idiom.name)) for member in idiom.nodes):
-            return not is_quantized and context.target.quote(fused, is_new=True) is not None
+        target = context.target
+        are_taken = all(target.quote(member, IdiomRole(idiom.name)) for member in idiom.nodes)
+        slowdown = max(target.checker.assess(member).slowdown for member in idiom.nodes)
+        if are_taken and idiom.name in idioms.NORMS and slowdown > 1 and not is_quantized:
+            return context.lowering.can_lower(fused)  # One pass on a slow engine, and not six.
+        if idioms.last_axes_order(idiom):
+            return False
+        if are_taken:
+            return not is_quantized and target.quote(fused, is_new=True) is not None
         return context.lowering.can_lower(fused)
 
     return PassResult(idioms.fuse_idioms(graph, worth_fusing))
@@ -93,7 +103,8 @@ def tame_masks(graph: Graph, context: Context, _: Trace) -> PassResult:
     found = masks.find_attentions(graph) if context.scheme else []
     huge = [each for each in found if each.largest_fill > 2 * masks.TAME_FILL]
     free = [each for each in huge if not context.is_pinned(each.softmax)]
-    return PassResult(*masks.limit_fills(graph, free, masks.TAME_FILL, masks.TAME_MASKS))
+    selects = bool(free) and _selects_faster(context, free[0].softmax.x)
+    return PassResult(*masks.limit_fills(graph, free, masks.TAME_FILL, masks.TAME_MASKS, selects))
 
 
 @graph_pass(masks.FINITE_MASKS)
@@ -167,6 +178,16 @@ def legalize(graph: Graph, context: Context, trace: Trace) -> PassResult:
     return PassResult(lowered.graph, {}, lowered.applications, lowered.went_over_budget)
 
 
+@graph_pass("limit-opset")
+def limit_opset(graph: Graph, context: Context, _: Trace) -> PassResult:
+    """An operator that is newer than the board's own runtime is decomposed."""
+    opset = context.target.checker.target.host_opset
+    if opset is None:
+        return PassResult(graph)
+    usable = context.of_phase("open", "lower", "layout", "fallback")
+    return PassResult(OpsetCeiling(usable, opset).run(graph))
+
+
 @graph_pass("fold-hard-sigmoid")
 def fold_hard_sigmoids(graph: Graph, context: Context, _: Trace) -> PassResult:
     """A Conv and its HardSigmoid become a Conv and a Clip, so a nearly shut gate is near zero."""
@@ -203,6 +224,14 @@ def _greedily(
     return driver.run(graph), driver.applications
 
 
+def _selects_faster(context: Context, logits: Value) -> bool:
+    """Whether a Mul is slow, and one Where is no slower."""
+    b, x, y = Builder(), logits.twin(), logits.twin()
+    nodes = b.mul(x, y).producer, b.op("Where", Value(BOOL, x.dims), x, y).producer
+    product, choice = (node and context.target.quote(node, is_new=True) for node in nodes)
+    return bool(product and choice and not product.settled and choice.time < 2 * product.time)
+
+
 def _calibrates(context: Context) -> bool:
     return context.scheme is not None and context.scheme.needs_calibration
 
@@ -236,7 +265,7 @@ NORMALIZATION = (
     host_angles,
     split_outputs,
 )
-LEGALIZATION = (split_heads, split_projections, legalize)
+LEGALIZATION = (split_heads, split_projections, legalize, limit_opset)
 EQUALIZATION = (fold_hard_sigmoids, add_channel_scales, equalize_channels)
 """These run only ahead of calibration, and only once it is settled what runs where."""
 PASSES = (*NORMALIZATION, *LEGALIZATION, *EQUALIZATION)

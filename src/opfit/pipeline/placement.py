@@ -17,6 +17,7 @@ _CONSEQUENCES = {
     "dependency": "It lies between host nodes, or at the host's end of the model.",
     "small stage": "Its accelerator stage would have had under 1% of the work.",
     "fewer bytes": "Fewer bytes cross the border with it on the host.",
+    "slow engine": "The host stage beside it runs it faster than the device's slow engine would.",
 }
 
 
@@ -51,7 +52,9 @@ def place(graph: Graph, context: Context) -> PartitionedGraph:
             refusals[node] = why
         if node.y.dtype.kind == "i" and (cause := _inherited(node, open_shapes)):
             open_shapes[node.y] = cause  # Sizes that are read from an open shape, and used later.
-    stages = partition(graph, refusals)
+    costs, slow = context.target.costs, (n for n in graph.nodes if assessments[n].verdict == "slow")
+    savings = {n: costs.saving_on_host(n, assessments[n].engine) for n in slow} if refusals else {}
+    stages = partition(graph, refusals, {node: gain for node, gain in savings.items() if gain})
     hosted = {node: reason for stage in stages for node, reason in stage.reasons.items()}
     reasons = {node: why for node, why in refusals.items() if node in hosted}
     reasons |= {node: _CONSEQUENCES[why] for node, why in hosted.items() if node not in refusals}

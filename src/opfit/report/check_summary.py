@@ -13,22 +13,28 @@ from opfit.report.figures import (
     share,
     stage_table,
     standing,
+    time_and_error,
+    time_details,
+    time_figure,
 )
-from opfit.report.units import byte_size, counted, some
+from opfit.report.units import counted, some
 from opfit.results.check import OBSTACLES, Cause, CheckResult
 
 _CAUSES_SHOWN = 4
 _STAGES_SHOWN = 4
 _NOTES_SHOWN = 1
+LAYERS_SHOWN = 5
 _LINE = 72
 """What is left of 80 columns beside a label."""
 
 
 def detail(result: CheckResult, verbose: bool) -> Iterator[Block]:
     yield Heading([f"{result.model} on {result.target} ({result.precision}): ", standing(result)])
-    yield figure_facts(figures(result))
+    yield figure_facts([*figures(result), *time_figure(result)])
     if verbose or (len(result.placement.stages) > 1 and not result.open_inputs):
         yield stage_table(result.placement, None if verbose else _STAGES_SHOWN)
+    if verbose:
+        yield from time_details(result.estimate, LAYERS_SHOWN)
     yield from causes(result, verbose)
     if result.states:
         yield Facts([("state", state_pairs(result))])
@@ -54,9 +60,13 @@ def comparison(results: Sequence[CheckResult], verbose: bool) -> Iterator[Block]
     """One model on several targets."""
     first = results[0]
     yield Heading(f"{first.model}: {counted(first.node_count, 'node')}")
-    header = ("target", "stages", "share", "borders", "obstacles", "in the way")
+    header = ("target", "stages", "share", "time", "obstacles", "in the way")
     yield Table(header, "<>>>><", [_row(result, verbose) for result in results])
-    yield Paragraph(Span("share: of the multiply-adds, on the accelerator, before any fit.", "dim"))
+    legend = (
+        "Before any fit. share: of the multiply-adds, on the accelerator. time: estimated on the "
+        "target's chip, quantized, with its typical error."
+    )
+    yield Paragraph(Span(legend, "dim"))
 
 
 def _leading(all_causes: Sequence[Cause]) -> list[Cause]:
@@ -78,7 +88,7 @@ def _row(result: CheckResult, verbose: bool) -> Sequence[Text]:
         result.target,
         f"{len(placement.stages):,}",
         share(placement),
-        byte_size(placement.border_bytes),
+        time_and_error(result.estimate),
         Span(f"{result.obstacles:,}", standing(result).tone),
         some(obstacle_ops(result), None if verbose else 3, width=None if verbose else 22),
     )

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from opfit.report.document import Facts, Span, Table, Text, Tone
-from opfit.report.units import byte_size, counted, percent, work
+from opfit.report.document import Block, Facts, Span, Table, Text, Tone
+from opfit.report.units import byte_size, counted, duration, percent, work
 from opfit.results.check import OBSTACLES, CheckResult
+from opfit.results.estimate import Estimate
 from opfit.results.placement import Placement, Verdict
 
 TONES: dict[Verdict, Tone] = {
@@ -45,6 +46,45 @@ def figures(result: CheckResult) -> list[Figure]:
         Figure("Across borders", byte_size(placement.border_bytes), "in and out, on each run"),
         Figure("Obstacles", f"{result.obstacles:,}", tally(result)),
     ]
+
+
+def time_figure(result: CheckResult) -> list[Figure]:
+    """Empty where there is no estimate."""
+    if (estimate := result.estimate) is None:
+        return []
+    remark = f"on {estimate.device} in {result.precision}, {trust(estimate)}"
+    return [Figure("Estimated time", time(estimate), remark)]
+
+
+def time(estimate: Estimate | None) -> str:
+    if estimate is None:
+        return "?"
+    return "over " * (estimate.basis == "bound") + duration(estimate.milliseconds)
+
+
+def time_and_error(estimate: Estimate | None) -> str:
+    return time(estimate) + (f" ±{estimate.error:.0%}" if estimate and estimate.error else "")
+
+
+def trust(estimate: Estimate) -> str:
+    if estimate.basis == "bound":
+        return "from its peak rate"
+    return "error unknown" if estimate.error is None else f"typically ±{estimate.error:.0%}"
+
+
+def time_details(estimate: Estimate | None, layers: int) -> Iterator[Block]:
+    if estimate is None:
+        return
+    engines = ", ".join(f"{name} {duration(each)}" for name, each in estimate.by_engine.items())
+    weights, peak = map(byte_size, (estimate.weight_bytes, estimate.peak_activation_bytes))
+    memory = f"{weights} of weights, and at most {peak} of activations"
+    yield Facts([("Time", engines or "none"), ("Memory", memory)])
+    rows: list[Sequence[Text]] = [
+        (Span(layer.name, "name"), layer.op, layer.engine, duration(layer.milliseconds))
+        for layer in estimate.layers[:layers]
+    ]
+    if rows:
+        yield Table(("slowest layers", "operator", "engine", "estimate"), "<<<>", rows)
 
 
 def share(placement: Placement) -> str:

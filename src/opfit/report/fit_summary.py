@@ -19,7 +19,7 @@ from opfit.report.document import (
     names,
 )
 from opfit.report.explanation import explanation as explained
-from opfit.report.figures import figures, stage_table
+from opfit.report.figures import figures, stage_table, time, time_details, time_figure
 from opfit.report.units import counted, percent, some
 from opfit.results.fit import FitResult
 
@@ -31,6 +31,7 @@ def summary(result: FitResult, verbose: bool) -> Iterator[Block]:
     yield _before_and_after(result)
     if verbose:
         yield stage_table(result.after.placement)
+        yield from time_details(result.after.estimate, check_summary.LAYERS_SHOWN)
         yield passes(result)
     yield from rewrites(result, verbose)
     yield from host_nodes(result, verbose)
@@ -146,6 +147,10 @@ def _before_and_after(result: FitResult) -> Table:
     rows: list[tuple[Text, ...]] = [
         (new.label, old.value, Span(new.value, "strong"), remarks.get(new.label, new.remark))
         for old, new in zip(figures(result.before), figures(result.after))
+    ]
+    earlier = time(result.before.estimate)
+    rows += [
+        (f.label, earlier, Span(f.value, "strong"), f.remark) for f in time_figure(result.after)
     ]
     rows += [(f.label, "", Span(f.value, "strong"), f.remark) for f in accuracy_figures(result)]
     return Table(("", "before", "after", ""), "<>><", rows)

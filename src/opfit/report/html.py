@@ -11,7 +11,16 @@ from opfit.errors import OpfitError
 from opfit.report import accuracy, fit_summary, matrix, page_data
 from opfit.report.check_summary import open_shapes
 from opfit.report.document import Block, Facts, Text
-from opfit.report.figures import Figure, figures, ranking, stage_table, standing
+from opfit.report.figures import (
+    Figure,
+    figures,
+    ranking,
+    stage_table,
+    standing,
+    time,
+    time_details,
+    time_figure,
+)
 from opfit.report.markup import Content, Html, block, inline, tag
 from opfit.report.units import counted
 from opfit.results.check import CheckResult
@@ -19,7 +28,7 @@ from opfit.results.fit import FitResult
 
 _ASSETS = Path(__file__).with_name("assets")
 _SCRIPTS = ("dom.js", "view.js", "map.js", "findings.js", "inspector.js", "plot.js", "page.js")
-_STAGES_SHOWN = 200
+_STAGES_SHOWN, _LAYERS_SHOWN = 200, 12
 _HEAD = Html(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; img-src data:; '
@@ -59,7 +68,8 @@ def _fit(result: FitResult) -> Iterator[Html]:
     context = f"fit · {result.model} · {fit_summary.arithmetic(result)}"
     lead = [fit_summary.explanation(result), *fit_summary.caveats(result, verbose=True)]
     yield _header(context, heading, [*lead, fit_summary.next_step(result)])
-    changed = map(_tile, figures(result.after), figures(result.before))
+    timed = (_tile(f, Figure("", time(result.before.estimate))) for f in time_figure(result.after))
+    changed = [*map(_tile, figures(result.after), figures(result.before)), *timed]
     yield tag("div.tiles", changed, map(_tile, accuracy.accuracy_figures(result)))
     labels = ("As given", "After fit")
     yield from _explorer(labels)
@@ -77,6 +87,7 @@ def _fit(result: FitResult) -> Iterator[Html]:
         *fit_summary.host_nodes(result, True, examples=2),
     ]
     yield from _blocks("Stages", placed)
+    yield from _blocks("Time and memory", time_details(result.after.estimate, _LAYERS_SHOWN))
     yield from _blocks("Rewrites", fit_summary.rewrites(result, verbose=True))
     yield from _blocks("Verification", accuracy.verification(result, verbose=True))
     yield from _data(labels, (result.before, result.after), paired=True, errors=errors)
@@ -91,9 +102,10 @@ def _checks(results: Sequence[CheckResult]) -> Iterator[Html]:
     if len(results) == 1:
         heading: Text = [f"{subject} on {first.target}: ", standing(first)]
         yield _header(f"{context} · {first.precision}", heading, open_shapes(first))
-        yield tag("div.tiles", map(_tile, figures(first)))
+        yield tag("div.tiles", map(_tile, [*figures(first), *time_figure(first)]))
         yield from _explorer(labels)
         yield from _blocks("Stages", [stage_table(first.placement, _STAGES_SHOWN)])
+        yield from _blocks("Time and memory", time_details(first.estimate, _LAYERS_SHOWN))
         yield from _blocks("Notes", [Facts([("Note", note)]) for note in first.notes])
     else:
         clear = sum(standing(result).tone == "good" for result in results)

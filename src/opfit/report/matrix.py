@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from opfit.report.figures import obstacle_ops, ranking, share
+from opfit.report.figures import obstacle_ops, ranking, share, time_and_error
 from opfit.report.markup import Content, Html, row, table, tag
 from opfit.report.units import byte_size, some
 from opfit.results.check import WORST_FIRST, CheckResult
@@ -20,10 +20,11 @@ def target_table(results: Sequence[CheckResult], labels: Sequence[str]) -> Html:
         "Stages",
         "On the accelerator",
         "Borders",
+        "Estimated time",
         "Nodes",
         "In the way",
     )
-    alignment = "<<>>><<"
+    alignment = "<<>>>><<"
     rows = (
         row(_cells(results[index], labels[index]), alignment, data_view=index)
         for index in ranking(results)
@@ -53,6 +54,7 @@ def operator_table(results: Sequence[CheckResult], labels: Sequence[str]) -> Htm
 def _cells(result: CheckResult, label: str) -> list[Content]:
     placement = result.placement
     meter = tag("span.meter", tag("i", style=f"width:{placement.share or 0:.1%}"))
+    device = result.estimate.device if result.estimate else ""
     verdicts = {v: count for v, count in result.verdicts.items() if v != "ok"}
     badges = [(tag(f"span.badge.{v}", f"{count:,} {v}"), " ") for v, count in verdicts.items()]
     return [
@@ -61,6 +63,7 @@ def _cells(result: CheckResult, label: str) -> list[Content]:
         f"{len(placement.stages):,}",
         (share(placement), meter),
         byte_size(placement.border_bytes),
+        (time_and_error(result.estimate), " ", tag("span.dim", device)),
         badges or tag("span.badge.ok", "all ok"),
         tag("span.dim", some(obstacle_ops(result), 3, width=30)),
     ]

@@ -21,6 +21,14 @@ def byte_size(count: int | None) -> str:
     return "?" if count is None else _scaled(count, (" B", " kB", " MB", " GB", " TB"))
 
 
+def duration(milliseconds: float) -> str:
+    """Two digits, which is all that an estimate is good for."""
+    rounded = float(f"{milliseconds:.2g}")
+    if rounded < 0.1:
+        return f"{rounded * 1000:g} µs"
+    return f"{rounded:g} ms" if rounded < 1000 else f"{rounded / 1000:,g} s"
+
+
 def work(macs: int) -> str:
     return _scaled(macs, ("", " k", " M", " G", " T"))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
+from opfit.results.estimate import Estimate
 from opfit.results.explanation import Explanation
 from opfit.results.placement import Placement, Verdict
 
@@ -77,6 +78,8 @@ class CheckResult(Struct, frozen=True):
     findings: tuple[Finding, ...]
     notes: tuple[str, ...]
     """Remarks that change no verdict."""
+    estimate: Estimate | None = None
+    """None for a target with no device, and where some work has open sizes."""
     states: dict[str, str] = {}
     """The outputs that feed an input on the next step, each with that input."""
     explanation: Explanation | None = None

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
 import numpy as np
 
 from opfit.errors import OpfitError, suggest
-from opfit.ir.graph import FLOATS, Array, Dim, Value
+from opfit.ir.graph import FLOATS, Array, Dim, DType, Value
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -53,6 +53,9 @@ class ImageOptions:
             if given is not None and given not in get_args(kind):
                 raise OpfitError(f"{given!r} is no image {name}.", suggest(given, get_args(kind)))
 
+    def scale_for(self, dtype: DType) -> Sequence[float]:
+        return (1 / 255 if dtype in FLOATS else 1,) if self.scale is None else self.scale
+
 
 def is_image(path: Path) -> bool:
     return path.suffix.lower() in _SUFFIXES
@@ -85,12 +88,7 @@ class ImageDecoder:
         self._options = options
         self._dtype = declared.dtype
         self._mean = _for_each_channel("mean", options.mean, channels)
-        scale = (
-            (1 / 255 if declared.dtype in FLOATS else 1,)
-            if options.scale is None
-            else options.scale
-        )
-        self._scale = _for_each_channel("scale", scale, channels)
+        self._scale = _for_each_channel("scale", options.scale_for(declared.dtype), channels)
         batch = [dim if isinstance(dim, int) else 1 for dim in dims[:-3]]
         plane = (height, width, channels) if self._channels_last else (channels, height, width)
         self.shape = (*batch, *plane)

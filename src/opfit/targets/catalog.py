@@ -159,6 +159,12 @@ def operator_info(target: Target, key: str) -> OperatorInfo:
             verdicts[name] = "unsupported"
     source = target.sources[operator.source]
     why = [f"{operator.why[0].upper()}{operator.why[1:]}."] if operator.why else []
+    measured = [
+        f"Measured with {target.sources[case.source]}: it runs on "
+        f"{support(target, key, target.default_precision, reassigned=case).engine}"
+        f"{f' when {conditions(case.when)}' if case.when else ''}."
+        for case in operator.reassigned
+    ]
     return OperatorInfo(
         name=target.prefix + key,
         target=target.name,
@@ -171,7 +177,7 @@ def operator_info(target: Target, key: str) -> OperatorInfo:
         types=() if rows else types,
         rows=rows,
         limits=tuple(limit_of(target, rule) for rule in target.rules_of(key)),
-        notes=(*why, *operator.notes, *(defect.text for defect in operator.defects)),
+        notes=(*why, *operator.notes, *measured, *(defect.text for defect in operator.defects)),
         tags=operator.tags,
         versions=operator.versions,
         reference_opset=operator.reference_opset,

@@ -31,6 +31,7 @@ from opfit.targets.vocabulary import PRECISION
 from opfit.targets.wording import conditions, either
 
 _QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")
+_CONTEXTUAL = ("negative_input", "follows_layer")
 _DYNAMIC_QUANTIZATION = (
     "ConvInteger",
     "DynamicQuantizeLinear",
@@ -84,9 +85,15 @@ class LegalityChecker:
     """Checks nodes for one target and precision. `deny` names operators to treat as unsupported."""
 
     def __init__(
-        self, target: Target, precision: str | None = None, deny: Iterable[str] = ()
+        self,
+        target: Target,
+        precision: str | None = None,
+        deny: Iterable[str] = (),
+        device: str | None = None,
     ) -> None:
         self.target = target
+        self.device = _device(target, device)
+        """None for a target that lists no devices."""
         self.precision = _precision(target, precision)
         self._deny = tuple(deny)
         self._denied = frozenset(name for given in self._deny for name in _denied(target, given))
@@ -98,7 +105,7 @@ class LegalityChecker:
         }
         self._rows: dict[tuple[str, _Setting], _Row] = {}
         self._like_nodes: dict[Hashable, Assessment] = {}
-        self._sign_matters: dict[tuple[str, str | None], bool] = {}
+        self._contexts: dict[tuple[str, str | None], list[str]] = {}
         self._graphs = WeakKeyDictionary[Graph, dict[Node, Assessment]]()
         self._by_idiom = {name: key for key, op in target.ops.items() for name in op.idioms}
         self._by_op: dict[str, list[str]] = {}
@@ -114,7 +121,7 @@ class LegalityChecker:
 
     def at(self, precision: str) -> LegalityChecker:
         """The same target, with the same operators denied, in another precision."""
-        return LegalityChecker(self.target, precision, self._deny)
+        return LegalityChecker(self.target, precision, self._deny, self.device)
 
     def assess_graph(self, graph: Graph) -> Mapping[Node, Assessment]:
         """Every node, with those of subgraphs."""
@@ -145,19 +152,22 @@ class LegalityChecker:
                 key += x.dtype, x.dims, x is first, x.constant and (x.scalar, True)
         for y in node.outputs:
             key += y.dtype, y.dims, y.folds_once_pinned, y.dtype == INT64 and bounds(y)
-        if self._reads_sign(operator(node), role.member_of):
-            key.append(bounds(node.x).low < 0)
+        key += (
+            PROPERTIES[name](node) for name in self._context_read(operator(node), role.member_of)
+        )
         return tuple(key)
 
-    def _reads_sign(self, op: str, idiom: str | None) -> bool:
-        if (op, idiom) not in self._sign_matters:
+    def _context_read(self, op: str, idiom: str | None) -> list[str]:
+        """The properties that its rules name, and that hang on the nodes before it."""
+        if (op, idiom) not in self._contexts:
             target, names = self.target, set[str]()
             for key in filter(None, (*self._by_op.get(op, ()), self._by_idiom.get(idiom or ""))):
                 row, rules = target.ops[key], target.rules_of(key)
                 names.update(row.when, (rule.property for rule in rules))
                 names.update(*(rule.when for rule in rules), *(each.when for each in row.defects))
-            self._sign_matters[op, idiom] = "negative_input" in names
-        return self._sign_matters[op, idiom]
+                names.update(*(each.when for each in row.reassigned))
+            self._contexts[op, idiom] = [name for name in _CONTEXTUAL if name in names]
+        return self._contexts[op, idiom]
 
     def _assess(self, node: Node, role: IdiomRole) -> Assessment:
         if node.op == "Identity" or (node.op == "Dropout" and not training(node)):
@@ -240,17 +250,24 @@ class _Row:
         self.when = Condition(self._operator.when, readers)
         self._checks = [Check(rule, target, readers) for rule in rules]
         self._defects = [(Condition(d.when, readers), d.text) for d in self._operator.defects]
-        self._engine, limits = support(target, key, precision, boolean)
+        self._supports: list[tuple[Condition, str | None, list[Violation]]] = []
+        """The first whose condition holds gives the engine, and what every such node breaks."""
         seen = "bool" if boolean else precision
-        self._standing = [
-            Violation(PRECISION, (key, seen, index), x.rule, seen, x.verdict, x.source, x.basis)
-            for index, x in enumerate(limits)
-        ]
+        for case in (*self._operator.reassigned, None):
+            engine, limits = support(target, key, precision, boolean, case)
+            standing = [
+                Violation(
+                    PRECISION, (key, seen, x.rule), x.rule, seen, x.verdict, x.source, x.basis
+                )
+                for x in limits
+            ]
+            self._supports.append((Condition(case.when if case else {}, readers), engine, standing))
 
     def assess(self, node: Node, extra: Iterable[Violation] = ()) -> Assessment:
         broken = (violation for check in self._checks if (violation := check.violation(node)))
-        violations = (*self._standing, *broken, *extra)
-        engine, slowdown, engines = self._engine, 1.0, self._target.engines
+        _, engine, standing = next(each for each in self._supports if each[0].holds(node))
+        violations = (*standing, *broken, *extra)
+        slowdown, engines = 1.0, self._target.engines
         if engine:
             needed = [engine, *(violation.engine for violation in violations if violation.engine)]
             engine = max(needed, key=lambda name: engines[name].slowdown)
@@ -306,6 +323,15 @@ def _precision(target: Target, given: str | None) -> str:
             f"{target.name} has no precision {given!r}.", f"Choose {either(target.precisions)}."
         )
     return name
+
+
+def _device(target: Target, given: str | None) -> str | None:
+    if given is None:
+        return next(iter(target.devices), None)
+    if name := {name.casefold(): name for name in target.devices}.get(given.casefold()):
+        return name
+    next_step = f"Choose {either(target.devices)}." if target.devices else "Leave out --device."
+    raise OpfitError(f"{target.name} has no device {given!r}.", next_step)
 
 
 def _denied(target: Target, given: str) -> set[str]:

@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 
 from opfit.results.placement import Verdict
 from opfit.results.targets import Basis, Source, TypeRow
+from opfit.targets.devices import Device
 from opfit.targets.schemes import Scheme
 
 Scalar: TypeAlias = bool | int | float | str
@@ -74,6 +75,14 @@ class Defect(_Table, frozen=True, kw_only=True):
     when: Conditions = {}
 
 
+class Reassignment(_Table, frozen=True, kw_only=True):
+    """Nodes that the compiler was seen to give to other engines than the table names."""
+
+    rows: str
+    when: Conditions = {}
+    source: str = PAGE
+
+
 class Operator(_Table, frozen=True, kw_only=True):
     """One of the vendor's operators, and the ONNX nodes that become it."""
 
@@ -94,6 +103,7 @@ class Operator(_Table, frozen=True, kw_only=True):
     types: tuple[str, ...] | None = None
     rows: str | None = None
     """An entry of the target's `type_rows`."""
+    reassigned: tuple[Reassignment, ...] = ()
     lift: tuple[str, ...] = ()
     """The properties whose inherited rules are dropped."""
     require: tuple[Rule, ...] = ()
@@ -135,6 +145,8 @@ class Target(_Table, frozen=True, kw_only=True):
     extends: str | None = None
     opset: Opset = 17
     max_opset: Opset = 17
+    host_opset: Opset | None = None
+    """The newest that the runtime on the board reads, for what stays on the host."""
     ir_version: Annotated[int, Meta(ge=0)] = 0
     external_data: bool = True
     handoff: str | None = None
@@ -148,6 +160,8 @@ class Target(_Table, frozen=True, kw_only=True):
     prefix: str = ""
     """What the vendor puts before each operator's name."""
     engines: dict[str, Engine] = {}
+    devices: dict[str, Device] = {}
+    """The first is the default."""
     type_rows: dict[str, tuple[TypeRow, ...]] = {}
     bool_row: str | None = None
     types: tuple[str, ...] | None = None

@@ -53,6 +53,8 @@ class Scheme(Struct, frozen=True, forbid_unknown_fields=True):
     """The groups of nodes, such as a decomposed Gelu, that the device computes in one step."""
     output_ranges: dict[str, tuple[float, float]] = {}
     """The operators whose output range is fixed rather than measured."""
+    unrolls: bool = False
+    """Whether a recurrent layer must be unrolled, to have a scale for each tensor inside it."""
     norm_weights: Format | None = None
     """For the scale of a normalization, where that is not stored as activations are."""
     float_norm_parameters: bool = False

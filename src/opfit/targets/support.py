@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from opfit.results.placement import Verdict
 from opfit.results.targets import Basis, Limit
-from opfit.targets.schema import PAGE, Target
-from opfit.targets.wording import either
+from opfit.targets.schema import PAGE, Reassignment, Target
+from opfit.targets.wording import conditions, either
 
 _STANDING = {
     "slow": "is slow or loses precision",
@@ -23,7 +23,13 @@ class Support(NamedTuple):
     """Those that every node of the operator breaks."""
 
 
-def support(target: Target, key: str, precision: str, boolean: bool = False) -> Support:
+def support(
+    target: Target,
+    key: str,
+    precision: str,
+    boolean: bool = False,
+    reassigned: Reassignment | None = None,
+) -> Support:
     """`boolean` asks about tensors of bool, which have type rows of their own."""
     operator, name = target.ops[key], target.prefix + key
     limits = []
@@ -39,7 +45,7 @@ def support(target: Target, key: str, precision: str, boolean: bool = False) -> 
     if operator.rows is None:
         return Support(None, limits)
     wanted = (target.bool_row or "bool") if boolean else target.precisions[precision].row
-    rows = target.type_rows[operator.rows]
+    rows = target.type_rows[reassigned.rows if reassigned else operator.rows]
     row = next((row for row in rows if row.input == (wanted or precision)), None)
     if row is None:
         add(f"{name} takes only {either(row.input for row in rows)}", "unsupported")
@@ -48,6 +54,15 @@ def support(target: Target, key: str, precision: str, boolean: bool = False) -> 
     else:
         fastest = min(row.engines, key=lambda engine: target.engines[engine].slowdown)
         if target.engines[fastest].verdict == "slow":
-            add(f"{name} on {row.input} runs on the slow {fastest} engine", "slow")
+            text = f"{name} on {row.input} runs on the slow {fastest} engine"
+            if reassigned:
+                add(
+                    f"{text} when {conditions(reassigned.when)}",
+                    "slow",
+                    reassigned.source,
+                    "measured",
+                )
+            else:
+                add(text, "slow")
         return Support(fastest, limits)
     return Support(None, limits)

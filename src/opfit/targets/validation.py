@@ -97,6 +97,10 @@ class Validator:
         for name, rows in own.type_rows.items():
             engines = (engine for row in rows for engine in row.engines)
             self._names(f"type_rows.{name}", "engine", engines, target.engines)
+        for name in own.devices:
+            key, device = f"devices.{name}", target.devices[name]
+            self._names(f"{key}.rearranges_on", "engine", [device.rearranges_on], device.engines)
+            self._names(f"{key}.precisions", "precision", device.precisions, target.precisions)
         self._rules("require", own.require)
         for name, operator in own.ops.items():
             self._operator(f"ops.{name}", name, operator)
@@ -133,6 +137,11 @@ class Validator:
         self._conditions(f"{key}.when", own.when)
         for index, defect in enumerate(own.defects):
             self._conditions(f"{key}.defects[{index}].when", defect.when)
+        for index, case in enumerate(own.reassigned):
+            here = f"{key}.reassigned[{index}]"
+            self._names(f"{here}.rows", "entry of type_rows", [case.rows], target.type_rows)
+            self._names(f"{here}.source", "source", [case.source], target.sources)
+            self._conditions(f"{here}.when", case.when)
         self._rules(f"{key}.require", own.require)
         for index, rule in enumerate(own.require):
             self._check_attribute(f"{key}.require[{index}]", rule, target.onnx_names(name))

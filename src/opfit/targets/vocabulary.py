@@ -70,6 +70,7 @@ TERMS: dict[str, Term] = {
     "operand_ranks": Term("the rank of each of the first two inputs", int),
     "batch": Term("axis 0 of each activation", int),
     "sizes": Term("each size of each activation", int),
+    "channels": Term("the number of the output's channels", int),
     "height": Term("the input's height", int),
     "keeps_rank": Term("the output must keep the input's rank", bool),
     "empty": Term("a tensor must be empty", bool),
@@ -127,6 +128,7 @@ TERMS: dict[str, Term] = {
     # Arithmetic.
     "exponent": Term("the exponent", float),
     "squares": Term("it must square its input", bool),
+    "follows_layer": Term("an input must come straight from a layer with weights", bool),
     "heads": Term("the number of heads", int),
     "lone_indices": Term("the number of indices that appear in one term only", int),
     "repeated_indices": Term("the number of indices that repeat within a term", int),

@@ -51,7 +51,8 @@ def execute(options: Namespace, console: Console) -> Status:
 def _outcomes(options: Namespace, console: Console) -> list[Outcome]:
     if len(options.models) == 1:
         return [_check(options, options.models[0])]
-    checkers_for(options.target, options.precision, options.deny)  # A mistake here is no model's.
+    # A mistake here is no model's.
+    checkers_for(options.target, options.precision, options.deny, options.device)
     return check_each(partial(_check, options), options.models, console.progress)
 
 
@@ -61,6 +62,7 @@ def _check(options: Namespace, model: str) -> list[CheckResult]:
         model,
         targets,
         precision=options.precision,
+        device=options.device,
         deny=options.deny,
         detailed=bool(targets or options.html),
         state=states(options),

@@ -52,6 +52,8 @@ def _candidates(words: list[str], typed: str) -> Iterable[str]:
             return builtin_names()
         case "precision":
             return [each for name in builtin_names() for each in load_target(name).precisions]
+        case "device":
+            return [each for name in builtin_names() for each in load_target(name).devices]
         case "deny" | "ops":
             targets = map(load_target, builtin_names())
             return sorted(op for t in targets for key in t.ops for op in t.onnx_names(key))

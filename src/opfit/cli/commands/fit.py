@@ -27,6 +27,7 @@ def execute(options: Namespace, console: Console) -> Status:
         options.target[0],
         options.output,
         precision=options.precision,
+        device=options.device,
         calibration=options.calibration,
         min_sqnr=options.min_sqnr,
         ranges=options.ranges,

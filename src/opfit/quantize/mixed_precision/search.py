@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from opfit.cost.model import COSTS
+from opfit.cost.model import RISK_FACTOR
 from opfit.ir.graph import Node
 from opfit.quantize.mixed_precision.sensitivity import Rounding
 from opfit.quantize.simulate.layers import Layer
@@ -54,10 +54,9 @@ class PrecisionSearch:
 
         def time(layer: Layer, level: int) -> float:
             precision, graph = self.start.precisions[level], self.start.network.graph_of(layer)
-            bits = precision.activation_bits, precision.factor_bits(layer)
             is_risky = any(precision.is_risky(node, graph) for node in layer.nodes)
-            total = sum(COSTS.node_at(node, *bits) for node in layer.nodes)
-            return total + COSTS.per_node * (COSTS.risk_factor * is_risky + level)
+            total = sum(precision.time(node, graph) for node in layer.nodes)
+            return total + precision.costs.least_per_node * (RISK_FACTOR * is_risky + level)
 
         return cache(lambda layer, level: max(time(layer, level) - time(layer, 0), level))
 

@@ -33,6 +33,15 @@ class Encoding:
         codes = np.iinfo(self.dtype)
         return codes.min - self.zero_point, codes.max - self.zero_point
 
+    def equals(self, other: Encoding) -> bool:
+        own, others = ((each.scale, each.zero_point) for each in (self, other))
+        return self.dtype == other.dtype and np.array_equal(own, others)
+
+    def shifted_to(self, dtype: DType) -> Encoding:
+        """The same numbers in an integer type of the same width."""
+        shift = np.iinfo(dtype).min - np.iinfo(self.dtype).min
+        return Encoding(dtype, self.scale, np.asarray(self.zero_point + shift), self.axis)
+
     def spread(self, parameter: Array, rank: int) -> Array:
         """A scale or the like, shaped to broadcast against the tensor."""
         if self.axis is None:

@@ -37,8 +37,7 @@ def _with_sign_of(form: Format, encoding: Encoding) -> Encoding:
     dtype = dtype_for(form)
     if form.is_float or dtype.itemsize != encoding.dtype.itemsize:
         return encoding
-    shift = np.iinfo(dtype).min - np.iinfo(encoding.dtype).min
-    return Encoding(dtype, encoding.scale, np.asarray(encoding.zero_point + shift), encoding.axis)
+    return encoding.shifted_to(dtype)
 
 
 def strip_pairs(graph: Graph, form: Format) -> tuple[Graph, dict[Value, Encoding]]:
@@ -56,14 +55,10 @@ def strip_pairs(graph: Graph, form: Format) -> tuple[Graph, dict[Value, Encoding
         readers = graph.consumers[earlier.x]
         value = quantize.x
         is_shared = earlier.x in graph.output_values or any(r.op != quantize.op for r in readers)
-        if is_shared or not _same(imported.get(value, encoding), encoding):
+        if is_shared or not imported.get(value, encoding).equals(encoding):
             builder.origin = node.origin
             value = builder.op("Identity", value)
         imported[value] = encoding
         return [value]
 
     return rebuild(graph, replace), imported
-
-
-def _same(a: Encoding, b: Encoding) -> bool:
-    return a.dtype == b.dtype and np.array_equal((a.scale, a.zero_point), (b.scale, b.zero_point))

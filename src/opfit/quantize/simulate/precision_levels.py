@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from opfit.analysis.idioms import NO_ROLE, idiom_roles
+from opfit.cost.model import CostModel
 from opfit.ir.graph import Graph, Node
 from opfit.quantize.simulate.layers import Layer
 from opfit.targets.legality import Assessment, LegalityChecker
 from opfit.targets.schemes import Scheme
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class PrecisionLevel:
     checker: LegalityChecker
     scheme: Scheme | None
@@ -24,6 +26,13 @@ class PrecisionLevel:
     @property
     def activation_bits(self) -> int:
         return self.scheme.activations.bits if self.scheme else 32
+
+    @cached_property
+    def costs(self) -> CostModel:
+        return CostModel.for_search(self.checker)
+
+    def time(self, node: Node, graph: Graph) -> float:
+        return self.costs.time(node, self._assess(node, graph).engine)
 
     def factor_bits(self, layer: Layer) -> int:
         """Of a product's weights, or of its second activation."""

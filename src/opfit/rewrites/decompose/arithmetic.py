@@ -219,9 +219,30 @@ def mod_by_division(b: Rewriter, node: Node) -> Value:
 def mul_as_conv(b: Rewriter, node: Node) -> Value:
     """A Mul by a constant for each channel is a depthwise 1x1 convolution."""
     x, factor = constant_operand(node)
+    return _as_depthwise(b, node, x, factor, None)
+
+
+@rewrite(
+    "Add",
+    "Sub",
+    examples=["x[2,3,4] #c[3,1] | y = Add(x, c)", "x[1,3,4,2] #c=3.0 | y = Sub(c, x)"],
+)
+def shift_as_conv(b: Rewriter, node: Node) -> Value:
+    """Adding a constant for each channel is the bias of a depthwise 1x1 convolution."""
+    x, shift = constant_operand(node)
+    require_float(x)
+    is_negated = node.op == "Sub" and x is not node.x
+    shift = b.op("Neg", shift) if node.op == "Sub" and not is_negated else shift
+    sign = b.constant(np.full(shift.shape, -1 if is_negated else 1), x.dtype)
+    return _as_depthwise(b, node, x, sign, shift)
+
+
+def _as_depthwise(b: Rewriter, node: Node, x: Value, factor: Value, shift: Value | None) -> Value:
+    """`x * factor + shift`, where both constants have one shape."""
     require_float(x)
     require(x.shape == node.y.shape and x.size > 1, "the tensor is broadcast")
     factor = b.reshape(factor, (1,) * (x.rank - factor.rank) + factor.shape)
+    require(sum(size > 1 for size in factor.shape) <= 1, "the constant varies along several axes")
     stored = stored_layout(x)
     channels = by_role(stored, lambda atom: factor.shape[atom.axis] > 1).get(True, ())
     layout = stored
@@ -232,10 +253,13 @@ def mul_as_conv(b: Rewriter, node: Node) -> Value:
     image = enter(b, x, layout)
     count = image.shape[1]
     require(count < math.prod(image.shape), "it would hold one weight for each element")
-    weights = b.reshape(
-        b.op("Expand", enter(b, factor, layout), shape=(1, count, 1, 1)), (-1, 1, 1, 1)
-    )
-    require(np.isfinite(known(factor)).all(), "the factor is not finite")
+    require(np.isfinite(known(shift or factor)).all(), "the constant is not finite")
+
+    def by_channel(constant: Value, shape: tuple[int, ...]) -> Value:
+        laid_out = enter(b, b.reshape(constant, factor.shape), layout)
+        return b.reshape(b.op("Expand", laid_out, shape=(1, count, 1, 1)), shape)
+
+    weights, bias = by_channel(factor, (-1, 1, 1, 1)), shift and by_channel(shift, (-1,))
     with b.terminal():
-        y = b.op("Conv", image, weights, kernel_shape=(1, 1), group=count)
+        y = b.op("Conv", image, weights, bias, kernel_shape=(1, 1), group=count)
     return leave(b, y, layout, x.shape)

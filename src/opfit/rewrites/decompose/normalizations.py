@@ -87,6 +87,21 @@ def layer_norm_spelled_out(b: Rewriter, node: Node) -> Replacement:
     return [b.add(y, *bias) if bias else y, *others]
 
 
+@rewrite("RMSNormalization", examples=["x[2,3,8] #s[8] | y = RMSNormalization(x, s)"])
+def rms_norm_as_layer_norm(b: Rewriter, node: Node) -> Value:
+    """RMSNormalization is half the LayerNormalization of its input beside its negation."""
+    x, scale = node.operands
+    last = x.rank - 1
+    require(params.axis(node) == last and scale.shape == x.shape[last:], "it spans several axes")
+    require(scale.dtype == x.dtype, "it changes the type")
+    both = b.concat([x, b.op("Neg", x)], last)
+    scales = b.concat([scale, scale], 0)
+    with b.terminal():
+        zeros = np.zeros(scales.shape, x.dtype)
+        y = b.op("LayerNormalization", both, scales, zeros, epsilon=node["epsilon"])
+    return b.slice(y, last, 0, x.shape[last])
+
+
 @rewrite(
     "MeanVarianceNormalization",
     examples=["x[2,3,4,5] #w[3,3,1,1] | t = Conv(x, w) y = MeanVarianceNormalization(t)"],
@@ -116,6 +131,18 @@ def layer_norm_plain(b: Rewriter, node: Node) -> Value:
         return b.like(node, x, *affine, stash_type=None)[0]
     y = b.mul(b.like(node, x, np.ones(shape, x.dtype), stash_type=None)[0], affine[0])
     return b.add(y, affine[1]) if affine[1:] else y
+
+
+@rewrite(
+    "LayerNormalization",
+    exactness="exact",
+    examples=["x[2,8] #s[8] | y = LayerNormalization(x, s)"],
+)
+def explicit_bias(b: Rewriter, node: Node) -> Replacement:
+    """A LayerNormalization without a bias gets one of zeros."""
+    require(len(node.operands) == 2, "it has a bias")
+    scale = node.operands[1]
+    return b.like(node, node.x, scale, np.zeros(scale.shape, scale.dtype))
 
 
 @rewrite(

@@ -92,6 +92,35 @@ def _clipped(b: Rewriter, activation: _Activation, limit: float | None) -> _Acti
 
 @rewrite(
     *_GATES,
+    phase="canonicalize",
+    exactness="exact",
+    examples=[
+        "x[3,1,4] #w[1,12,4] #r[1,12,3] | "
+        'y = LSTM<hidden_size=3, activations=["Sigmoid","Tanh","Tanh"]>(x, w, r)'
+    ],
+)
+def drop_default_activations(b: Rewriter, node: Node) -> Replacement:
+    """A list of activations that only repeats the defaults is dropped."""
+    named = tuple(name.title() for name in node.attrs.get("activations", ()))
+    require(named in (_DEFAULTS[node.op], _DEFAULTS[node.op] * 2), "it names others, or none")
+    return b.like(node, *node.inputs, activations=None, activation_alpha=None, activation_beta=None)
+
+
+@rewrite(
+    *_GATES,
+    exactness="exact",
+    examples=["x[3,1,4] #w[1,9,4] #r[1,9,3] | y = GRU<hidden_size=3>(x, w, r)"],
+)
+def explicit_states(b: Rewriter, node: Node) -> Replacement:
+    """A recurrent node also gives its last states, though nothing reads them."""
+    count = 3 if node.op == "LSTM" else 2
+    require(len(node.outputs) < count, "it gives them already")
+    with b.terminal():
+        return b.emit(node.op, node.inputs, node.attrs, count)
+
+
+@rewrite(
+    *_GATES,
     finite_only=True,
     examples=[
         "x[3,2,4] #w[1,9,4] #r[1,9,3] int32 n=[0,2] h[1,2,3] | "

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache, reduce
 from typing import Any
 
@@ -60,6 +60,12 @@ def _matrices(node: Node, attrs: Mapping[str, Any] | None = None) -> dict[int, A
     return found
 
 
+def picks_alike(node: Node, mode: Sequence[str]) -> bool:
+    """Whether a mode, with its coordinate transformation and rounding, gives the same result."""
+    own, other = _matrices(node), _matrices(node, dict(zip(_MODE, mode)))
+    return all(np.allclose(own[axis], other[axis], 0, 1e-6) for axis in own)
+
+
 def _other_modes(node: Node) -> Iterator[dict[str, str]]:
     coordinates = ("asymmetric", "half_pixel")
     if node["mode"] == "nearest":
@@ -82,8 +88,7 @@ def _other_modes(node: Node) -> Iterator[dict[str, str]]:
 )
 def resize_relabelled(b: Rewriter, node: Node, mode: dict[str, str]) -> Value:
     """A Resize is given another mode that picks the same cells, and its sizes on every axis."""
-    own, other = _matrices(node), _matrices(node, mode)
-    require(all(np.allclose(own[axis], other[axis], 0, 1e-6) for axis in own), "the modes differ")
+    require(picks_alike(node, [*mode.values()]), "the modes differ")
     scales = [cells / size for cells, size in zip(node.y.shape, node.x.shape)]
     target = {"scales": scales} if all(s % 1 == 0 for s in scales) else {"sizes": node.y.shape}
     with b.terminal():

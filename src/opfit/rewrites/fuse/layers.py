@@ -8,11 +8,13 @@ import numpy as np
 
 from opfit.ir import params
 from opfit.ir.graph import FLOAT32, FLOATS, Array, Node, Value
+from opfit.ir.schemas import RESHAPES
 from opfit.ir.views import View, view_of
-from opfit.rewrites.base import Declined, Rewriter, known, require, rewrite
+from opfit.rewrites.base import Declined, Rewriter, constant_operand, known, require, rewrite
 from opfit.rewrites.layout.slice_hoisting import taken_by
 
 _AFFINE = ("Add", "Div", "Mul", "Sub")
+_MAX_STEPS_BACK = 8
 _CONV = "x[1,4,5,5] #w[6,2,3,3] #c[6] "
 
 
@@ -159,6 +161,44 @@ def fold_into_projection(b: Rewriter, node: Node) -> Value:
     require(product.inputs.count(product.x) == 1, "the queries are the keys too")
     (scaled,) = b.like(node, heads.x, b.reshape(factor, ()))
     return b.like(product, b.like(heads, scaled)[0], *product.inputs[1:])[0]
+
+
+@rewrite(
+    "Div",
+    "Mul",
+    phase="fuse",
+    examples=[
+        "x[1,5,4] k[1,2,3,5] #w[4,6] #c[6] #s=8.0 | t = MatMul(x, w) u = Add(t, c) "
+        "r = Reshape<shape=[1,5,2,3]>(u) q = Transpose<perm=[0,2,1,3]>(r) p = MatMul(q, k) "
+        "y = Div(p, s)",
+        "x[1,4,2,2] #w[6,4,1,1] #c[6] #s=0.5 | t = Conv(x, w, c) r = Reshape<shape=[6,4]>(t) "
+        "y = Mul(r, s)",
+    ],
+)
+def fold_into_weights(b: Rewriter, node: Node) -> Value:
+    """A scaling that would be slow goes back, through views and products, into some weights."""
+    x, factor = constant_operand(node)
+    require(factor.scalar and x.dims == node.y.dims and x.dtype == FLOAT32, "it is no scaling")
+    require((node.op == "Mul" or x is node.x) and not b.accepts(node), "it is fine as it is")
+    assert factor.scalar
+    return _scaled(b, x, factor.scalar ** (1 if node.op == "Mul" else -1), _MAX_STEPS_BACK)
+
+
+def _scaled(b: Rewriter, x: Value, factor: float, steps: int) -> Value:
+    if x.constant:
+        require(not x.producer, "the weights are quantized")
+        return b.derive(x.shape, x.dtype, lambda data: data * np.float32(factor), x)
+    require(steps, "there are no weights nearby")
+    node = b.absorb(x, *RESHAPES, "Add", "Conv", "Gemm", "MatMul", "Transpose")
+    linear_in = range(len(node.operands))
+    if node.op in ("Conv", "Gemm", "MatMul"):
+        linear_in = linear_in[1:] if node.operands[1].constant else linear_in[::2]
+    require(node.static and (node.op != "Add" or len(node.activations) == 1), "it is a sum")
+    inputs = [
+        _scaled(b, v, factor, steps - 1) if n in linear_in else v
+        for n, v in enumerate(node.operands)
+    ]
+    return node.with_inputs(inputs, node.origin.through(fold_into_weights.name)).y
 
 
 @rewrite(

@@ -11,6 +11,7 @@ from opfit.ir.builder import Builder, rebuild
 from opfit.ir.graph import Graph, Node, Origin, Value
 
 FUSE_IDIOMS = "raise-idioms"
+NORMS = ("LayerNorm", "RMSNorm")
 
 
 def fuse_idioms(graph: Graph, worth_fusing: Callable[[Idiom, Node], bool]) -> Graph:
@@ -26,17 +27,28 @@ def fuse_idioms(graph: Graph, worth_fusing: Callable[[Idiom, Node], bool]) -> Gr
         b = Builder()
         names = (name for member in reversed(idiom.nodes) for name in member.origin.nodes)
         b.origin = Origin(tuple(dict.fromkeys(names)), (FUSE_IDIOMS,))
-        y = _fused(b, idiom, new.get(idiom.x, idiom.x))
-        return [y] if y and y.producer and worth_fusing(idiom, y.producer) else None
+        x, order = new.get(idiom.x, idiom.x), last_axes_order(idiom)
+        y = _fused(b, idiom, b.transpose(x, order) if order else x)
+        if not (y and y.producer and worth_fusing(idiom, y.producer)):
+            return None
+        return [b.transpose(y, np.argsort(order).tolist()) if order else y]
 
     return rebuild(graph, edit, new)
+
+
+def last_axes_order(idiom: Idiom) -> list[int] | None:
+    """The order that puts a normalization's one axis last, as ONNX's operators want it."""
+    axes, x = idiom.details.get("axes", ()), idiom.x
+    if idiom.name not in NORMS or len(axes) != 1 or not x.static or axes[0] == x.rank - 1:
+        return None
+    return [*(axis for axis in range(x.rank) if axis not in axes), *axes]
 
 
 def _fused(b: Builder, idiom: Idiom, x: Value) -> Value | None:
     """The idiom as one node on `x`, if ONNX has such a node."""
     if not x.static:
         return None
-    axes = idiom.details.get("axes", ())
+    axes = (x.rank - 1,) if last_axes_order(idiom) else idiom.details.get("axes", ())
     match idiom.name:
         case "Gelu":
             return b.op("Gelu", x)

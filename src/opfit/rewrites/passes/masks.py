@@ -35,6 +35,8 @@ class _Tamed(NamedTuple):
     finite: Value | None = None
     is_bare: bool = False
     """It is zero wherever it holds no fill."""
+    only_swallows: bool = False
+    """It is zero wherever it is unswallowed."""
 
 
 class Attention(Struct, frozen=True):
@@ -71,13 +73,16 @@ def find_attentions(graph: Graph) -> list[Attention]:
 
 
 def limit_fills(
-    graph: Graph, attentions: Sequence[Attention], fill: float, name: str
+    graph: Graph, attentions: Sequence[Attention], fill: float, name: str, selects: bool = False
 ) -> tuple[Graph, dict[str, str]]:
-    """The new graph, and the names of the nodes that still see the old fills and need the host."""
+    """The new graph, and the names of the nodes that still see the old fills and need the host.
+
+    With `selects`, a mask is applied by one Where in place of a Mul and an Add.
+    """
     if not attentions:
         return graph, {}
     new: dict[Value, Value] = {}
-    tamer = _Tamer(fill_holders(graph), new, fill, name)
+    tamer = _Tamer(fill_holders(graph), new, fill, name, selects)
     softmaxes = {attention.softmax for attention in attentions}
     guards = {a.guard: a.softmax for a in attentions if a.guard}
     masking = {node for attention in attentions for node in attention.masking}
@@ -103,9 +108,14 @@ class _Tamer:
     """Builds, beside each node that carries fills, its twin with modest ones."""
 
     def __init__(
-        self, holders: frozenset[Value], new: dict[Value, Value], fill: float, name: str
+        self,
+        holders: frozenset[Value],
+        new: dict[Value, Value],
+        fill: float,
+        name: str,
+        selects: bool,
     ) -> None:
-        self.builder = Builder()
+        self.builder, self._selects = Builder(), selects
         self.on_host: dict[str, str] = {}
         self._holders, self._new, self._fill, self._name = holders, new, fill, name
         self._tamed: dict[Value, _Tamed] = {}
@@ -114,7 +124,8 @@ class _Tamer:
         if old not in self._tamed:
             value = self._new.get(old, old)
             if old not in self._holders:
-                return _Tamed(value, is_bare=bool(value.constant) and not value.data.any())
+                is_zero = bool(value.constant) and not value.data.any()
+                return _Tamed(value, is_bare=is_zero, only_swallows=is_zero)
             self._tamed[old] = self._constant(value) if old.constant else self._on_host(value)
         return self._tamed[old]
 
@@ -147,7 +158,7 @@ class _Tamer:
             value = applied(lambda part: part.value)
             assert value
             indicators = applied(lambda part: part.unswallowed), applied(lambda part: part.finite)
-            tamed = _Tamed(value, *indicators, all(parts[index].is_bare for index in picked))
+            tamed = _Tamed(value, *indicators, *_shared_traits([parts[index] for index in picked]))
         self._tamed[old.y] = tamed
 
     def _limit(self, value: Value) -> float:
@@ -162,9 +173,9 @@ class _Tamer:
             Value.of((~hidden).astype(value.dtype)) if hidden.any() else None
             for hidden in (swallows, np.isinf(sizes))
         )
-        is_bare = not data[sizes < LEAST_FILL].any()
+        traits = not data[sizes < LEAST_FILL].any(), not data[~swallows].any()
         return _Tamed(
-            Value.of(limited.astype(value.dtype), value.name), unswallowed, finite, is_bare
+            Value.of(limited.astype(value.dtype), value.name), unswallowed, finite, *traits
         )
 
     def _on_host(self, value: Value) -> _Tamed:
@@ -182,11 +193,16 @@ class _Tamer:
     def _sum(self, first: _Tamed, second: _Tamed, is_alone: bool = False) -> _Tamed:
         b = self.builder
         terms = self._swallowed(first, second, is_alone), self._swallowed(second, first, is_alone)
+        total = b.add(*terms)
+        for (term, mask), masked in zip(((first, second), (second, first)), terms):
+            is_scaled = masked is not term.value and not term.unswallowed
+            if self._selects and is_scaled and mask.only_swallows and mask.unswallowed:
+                total = b.op("Where", b.op("Greater", mask.unswallowed, 0), term.value, mask.value)
         unswallowed, finite = (
             b.mul(one, other) if one and other else one or other
             for one, other in zip(first[1:3], second[1:3], strict=True)
         )
-        return _Tamed(b.add(*terms), unswallowed, finite, first.is_bare and second.is_bare)
+        return _Tamed(total, unswallowed, finite, *_shared_traits([first, second]))
 
     def _swallowed(self, term: _Tamed, by: _Tamed, is_alone: bool) -> Value:
         """A term with zeros where the other's fill would have swallowed it. Its own fills stay."""
@@ -209,7 +225,13 @@ class _Tamer:
         fills, indicator = parts if old.x.constant else parts[::-1]
         hidden = b.mul(indicator.value, indicator.value)
         unswallowed = fills.unswallowed and b.sub(1, b.mul(hidden, b.sub(1, fills.unswallowed)))
-        return _Tamed(b.mul(indicator.value, fills.value), unswallowed, None, fills.is_bare)
+        return _Tamed(
+            b.mul(indicator.value, fills.value), unswallowed, None, *_shared_traits([fills])
+        )
+
+
+def _shared_traits(parts: Sequence[_Tamed]) -> tuple[bool, bool]:
+    return all(part.is_bare for part in parts), all(part.only_swallows for part in parts)
 
 
 def _is_plain(node: Node) -> bool:

@@ -6,7 +6,8 @@ import math
 import re
 from collections import Counter
 
-from opfit.ir.graph import Node
+from opfit.ir.graph import Node, Value
+from opfit.ir.views import trace
 from opfit.targets.properties.reading import Live, is_constant, rank, reads, size
 
 _GATES = {"GRU": ("sigmoid", "tanh"), "LSTM": ("sigmoid", "tanh", "tanh"), "RNN": ("tanh",)}
@@ -27,6 +28,21 @@ def squares(node: Node) -> bool:
     if node.op == "Pow":
         return node.operands[1].scalar == 2
     return node.op == "Mul" and node.inputs[0] is node.inputs[1]
+
+
+@reads
+def follows_layer(node: Node) -> bool:
+    """An input comes straight from a convolution, or is the bias of a product."""
+    layers = ("Conv", "ConvTranspose", *(("Gemm", "MatMul") if len(node.activations) == 1 else ()))
+    return any(_source(x).made_by(*layers) for x in node.activations)
+
+
+def _source(x: Value) -> Value:
+    """Past quantizers, and past views that cancel."""
+    while quantizer := x.made_by("DequantizeLinear", "QuantizeLinear"):
+        x = quantizer.x
+    source, view = trace(x) if x.static else (x, None)
+    return source if view and not view.reorders and source.dims == x.dims else x
 
 
 @reads

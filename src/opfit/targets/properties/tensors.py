@@ -121,6 +121,11 @@ def sizes(node: Node) -> tuple[int | str, ...]:
 
 
 @reads
+def channels(node: Node) -> int | None:
+    return size(node.y, 1) if rank(node.y) > 3 else None
+
+
+@reads
 def height(node: Node) -> int | None:
     return size(node.x, -2) if rank(node.x) > 3 else None
 

@@ -1,0 +1,1 @@
+"""A quantized stage as a TFLite model, which carries its scales to the SyNAP toolkit."""
