@@ -457,3 +457,77 @@ def test_softmax_keeps_its_axis_at_an_older_opset(fit):
     fitted = fit(example("x[1,3,4,4] | y = Softmax<axis=1>(x)", opset=13), "rml-directml")
     assert [(entry.domain, entry.version) for entry in fitted.stages[0].opset_import] == [("", 11)]
     np.testing.assert_allclose(fitted.outputs["y"].sum(axis=1), 1, rtol=1e-5)
+
+
+def test_a_recurrent_layer_drops_a_list_of_default_activations(fit):
+    text = (
+        "x[3,1,8] #w[1,24,8] #r[1,24,6] | "
+        'y = LSTM<hidden_size=6, activations=["Sigmoid","Tanh","Tanh"]>(x, w, r)'
+    )
+    (node,) = fit(example(text), "snpe-htp").nodes()
+    assert attributes(node) == {"hidden_size": 6}
+
+
+def test_a_sequence_first_projection_becomes_a_product_of_matrices(fit):
+    fitted = fit(example("x[12,1,16] #w[16,48] | y = MatMul(x, w)"), "snpe-htp")
+    (product,) = (node for node in fitted.nodes() if node.op_type == "MatMul")
+    assert fitted.shapes()[product.input[0]] == [12, 16]
+
+
+def test_a_pool_on_codes_lies_between_quantizers(fit):
+    text = (
+        "x[1,3,8,8] #s=0.03 int8 #z=0 | q = QuantizeLinear(x, s, z) "
+        "p = MaxPool<kernel_shape=[2,2]>(q) y = DequantizeLinear(p, s, z)"
+    )
+    pair = ["QuantizeLinear", "DequantizeLinear"]
+    assert fit(example(text), "snpe-htp").ops() == [*pair, "MaxPool", *pair]
+
+
+def test_a_quantized_linear_layer_is_a_gemm(tmp_path):
+    model, feeds = example("x[1,6,16] #w[16,12] #b[12] | p = MatMul(x, w) y = Add(p, b)")
+    samples = {"x": np.random.default_rng(0).standard_normal((16, 1, 6, 16), np.float32)}
+    opfit.fit(model, "snpe-htp", tmp_path / "out", calibration=samples)
+    twin = tmp_path / "out/stages/0-accelerator.q.onnx"
+    ops = [node.op_type for node in onnx.load(twin).graph.node if "Linear" not in node.op_type]
+    assert ops == ["Reshape", "Gemm", "Reshape"]
+    assert (
+        worst_decibels(Session(model.SerializeToString()).run(feeds), Session(twin).run(feeds)) > 30
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "op", "inputs", "outputs"),
+    [
+        ("x[1,6,8] #s[8] | y = LayerNormalization(x, s)", "LayerNormalization", 3, 1),
+        ("x[30,1,4] #w[1,12,4] #r[1,12,3] | y = LSTM<hidden_size=3>(x, w, r)", "LSTM", 3, 3),
+        ("x[30,1,4] #w[1,9,4] #r[1,9,3] | y = GRU<hidden_size=3>(x, w, r)", "GRU", 3, 2),
+    ],
+)
+def test_synaps_importer_gets_the_optional_parts_that_it_needs(fit, text, op, inputs, outputs):
+    (node,) = fit(example(text), "synap").nodes()
+    assert (node.op_type, len(node.input), len(node.output)) == (op, inputs, outputs)
+
+
+def test_a_nearest_enlargement_stays_on_synaps_fast_engine(fit):
+    fitted = fit(example("x[1,8,40,40] #s=[1.0,1.0,2.0,2.0] | y = Resize(x, , s)"), "synap")
+    assert (fitted.ops(), fitted.result.after.verdicts) == (["Resize"], {"ok": 1})
+
+
+def test_a_decomposed_rms_norm_is_one_pass_on_a_slow_engine(fit):
+    text = (
+        "x[1,6,8] #w[8,8] #e=1e-6 #last=[2] | p = MatMul(x, w) q = Mul(p, p) "
+        "m = ReduceMean(q, last) a = Add(m, e) r = Sqrt(a) y = Div(p, r)"
+    )
+    findings = fit(example(text), "synap").result.after.findings
+    assert [finding.op for finding in findings] == ["LayerNormalization"]
+
+
+@pytest.mark.parametrize(
+    ("call", "opset"), [("Gelu(c)", 20), ("RMSNormalization(c, s)", 23), ("Swish(c)", 24)]
+)
+def test_a_host_stage_keeps_to_the_opset_of_the_boards_runtime(fit, call, opset):
+    text = f"x[1,4,8,8] #w[4,4,1,1] #s[8] | c = Conv(x, w) y = {call}"
+    model, feeds = example(text, opset=opset)
+    fitted = fit((model, feeds), "synap", host=[call.partition("(")[0]])
+    assert fitted.devices == ["accelerator", "host"]
+    assert max(stage.opset_import[0].version for stage in fitted.stages) <= 19

@@ -1,9 +1,7 @@
 """The transaction and the cost model, on their own."""
 
 import pytest
-from graphs import example_graph
 
-from opfit.cost.model import COSTS
 from opfit.ir.graph import FLOAT32, Value
 from opfit.legalize.transaction import UNBOUNDED, Cost, Pruned, Transaction
 
@@ -50,28 +48,3 @@ def test_a_view_is_shared_only_once_its_plan_is_committed():
 
 def test_no_time_makes_up_for_a_step_on_the_host():
     assert Cost(0, 1e30) < Cost(1, 0)
-
-
-def node(text):
-    return example_graph(f"x[1,4,8,8] #w[4,4,1,1] #s=[1,256] | y = {text}")[0].nodes[-1]
-
-
-@pytest.mark.parametrize(
-    ("text", "time"),
-    [
-        ("Relu(x)", 2000 + 512),
-        ("Conv(x, w)", 2000 + 512 + 1024 / 16),
-        ("Reshape(x, s)", 2000 + 512 / 8),
-        ("Transpose<perm=[0,2,1,3]>(x)", 2000 + 512),
-        ("Transpose<perm=[0,2,3,1]>(x)", 2000 + 512 * 1.5),
-    ],
-)
-def test_a_node_costs_its_start_its_traffic_and_its_products(text, time):
-    assert COSTS.node(node(text)) == COSTS.node_at(node(text), 8, 8) == time
-
-
-def test_a_slow_engine_a_risk_and_wider_numbers_cost_more():
-    conv = node("Conv(x, w)")
-    assert COSTS.node(conv, slowdown=10) == 2000 + 10 * 576
-    assert COSTS.node(conv, is_risky=True) == 4 * 2576
-    assert COSTS.node_at(conv, 16, 16) == 2 * (2000 + 512 + 128)

@@ -48,7 +48,7 @@ def test_verdicts_follow_the_precision(target, text, verdicts):
 def test_a_models_own_types_outrank_the_precision():
     assert assess("rml-mps", "(float16[4] x) {y = Tanh(x)}", precision="fp32").verdict == "wrong"
     integers = assess("synap", quantized("MatMul", "uint8,1,3,0", "uint8,1,3,0"), precision="fp16")
-    assert (integers.verdict, integers.engine) == ("ok", "TP")
+    assert (integers.verdict, integers.engine) == ("ok", "NN")
     half = "(float16[1,8] x) <float16[8,8] w> {y = MatMul(x, w)}"
     assert assess("synap", half).verdict == "unsupported"
 
@@ -113,7 +113,7 @@ def test_every_broken_rule_is_reported_with_its_value_and_source():
 
 @pytest.mark.parametrize(
     ("kernel", "stride", "engine", "leave"),
-    [(3, 1, "NN", False), (3, 2, "TP", True), (17, 1, "TP", False), (17, 2, "TP", False)],
+    [(3, 1, "NN", False), (3, 2, "TP", True), (17, 1, "PPU", False), (17, 2, "PPU", False)],
 )
 def test_engines_of_a_convolution(kernel, stride, engine, leave):
     found = assess("synap", conv(kernel, stride))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -28,7 +29,7 @@ from opfit.runtime.observing import measure_sizes
 from opfit.samples.images import ImageOptions, is_image
 from opfit.targets.catalog import TargetLike, load_target
 from opfit.targets.legality import LegalityChecker
-from opfit.verify.diagnosis import blaming_a_broken_model
+from opfit.verify.diagnosis import blaming_a_broken_model, blaming_the_samples
 
 if TYPE_CHECKING:
     from opfit.quantize.config import Metric, RangeMethod
@@ -113,6 +114,7 @@ def fit(
         require_dump_folder(Path(dump_passes), directory)
     with (
         blaming_a_broken_model(loaded),
+        blaming_the_samples() if context.quantization else nullcontext(),
         staged(directory, protected) as out,
         ThreadPoolExecutor(1) as pool,
     ):

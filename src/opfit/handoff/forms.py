@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from opfit.ir.builder import Builder
+from opfit.ir.builder import Builder, rebuild
 from opfit.ir.graph import FLOAT16, FLOAT32, Graph, Node, Origin, Value
 from opfit.ir.types import code_of
 from opfit.quantize.qdq.stage import QuantizedStage
@@ -17,6 +17,23 @@ def with_batch(shape: Sequence[int]) -> tuple[int, ...]:
     if len(shape) > 1 and shape[0] == 1:
         return tuple(shape)
     return (1, *(shape or (1,)))
+
+
+def with_batches(graph: Graph) -> Graph:
+    """Each input that lacks a leading 1 gets one, and a Reshape behind it. Its bytes stay."""
+    inputs, views = dict(graph.inputs), {}
+    for name, x in graph.inputs.items():
+        if with_batch(x.shape) != x.shape:
+            inputs[name] = Value(x.dtype, with_batch(x.shape), name)
+            views[x] = Builder().reshape(inputs[name], x.shape)
+            views[x].name = unbatched(name)
+    if not views:
+        return graph
+    return Graph(inputs, rebuild(graph, lambda *_: None, views).outputs, graph.domains)
+
+
+def unbatched(name: str) -> str:
+    return f"{name}/unbatched"
 
 
 def integers_only(stage: QuantizedStage) -> QuantizedStage:

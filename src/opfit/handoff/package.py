@@ -93,6 +93,11 @@ class Package:
         self.path(name).write_text("\n".join([*lines, ""]), encoding="utf-8", newline="\n")
         return name
 
+    def write_script(self, name: str, commands: Sequence[str]) -> str:
+        return self.write_lines(
+            name, ["#!/bin/sh", "set -e", 'cd "$(dirname "$0")"', "", *commands]
+        )
+
     def write_json(self, name: str, content: Any) -> str:
         return self.write_lines(name, [json.dumps(content, indent=1)])
 

@@ -1,4 +1,4 @@
-"""SiMa.ai: a compile script, and for each stage a QDQ model with its precisions marked."""
+"""SiMa.ai: a compile script, and for each stage a model in the form that the compiler reads."""
 
 from __future__ import annotations
 
@@ -13,17 +13,29 @@ from opfit.ir.builder import rebuild
 from opfit.ir.graph import Graph, Node, Origin, Value
 from opfit.quantize.qdq.stage import QuantizedStage
 
-_TEXT = "Compile in the environment of the SiMa.ai Model SDK."
+_TEXT = """Compile in the environment of the SiMa.ai Model SDK.
+
+The compiled model takes and gives tensors of rank 4 as NHWC, while the stages and reference/ have
+them as NCHW. Transpose by (0, 2, 3, 1) on the way in, a host stage's outputs too, and by
+(0, 3, 1, 2) on the way out, where the channels are padded to a multiple of 16."""
+_OWN_RANGES = """This compiler measures its own ranges, so check its simulation against reference/.
+With -t sima-3.0 the model carries opfit's."""
+_ALL_BF16 = (
+    "Compiler 2.1 documents no way to promote single layers, so stage {} is compiled wholly in "
+    "bf16, which is slower than estimated. With -t sima-3.0 the other layers stay int8."
+)
 _MARKS = {"int8": "int8", "bf16": "bfloat16"}
 _SCRIPT = '''"""Compiles one stage for Modalix: python3 compile.py stage-1"""
 
 import json
 import sys
+import tarfile
 from pathlib import Path
 
 import numpy as np
 from afe.apis import defines
 from afe.apis.loaded_net import load_model
+from afe.ir.node import node_is_tuple
 from afe.ir.tensor_type import ScalarType
 from afe.load.importers.general_importer import onnx_source
 
@@ -49,7 +61,7 @@ if config["precision"] == "bf16":
         weight_quantization_scheme=defines.bfloat16_scheme(),
     )
 else:
-    # The scales in the model are kept, but the SDK wants samples all the same.
+    # The SDK wants samples even for a model that has its scales.
     files = sorted(folder.glob("calibration/*.npz"))
     if not files:
         sys.exit("There are no samples to quantize with. Run opfit fit again with --calibration.")
@@ -57,17 +69,45 @@ else:
     parameters = defines.default_quantization
 
 quantized = net.quantize(samples, parameters, model_name=folder.name)
-quantized.compile(output_path=str(folder / "out"))'''
+
+
+def direct(layout):
+    """Between the MLA and memory with no detour through the EV74, as the vendor advises."""
+    return defines.TensorTessellateParameters(
+        tile_shape=(0, 0, 0, 0), enable_mla=True, dram_layout=layout
+    )
+
+
+mla = quantized._net.nodes["MLA_0"]
+last = mla.ir.nodes[mla.ir.output_node_name]
+transfers = dict.fromkeys(mla.input_names, direct(defines.TensorDRAMLayout.HWC))
+for result in last.input_node_names if node_is_tuple(last) else [last.name]:
+    transfers[f"{result}_output"] = direct(defines.TensorDRAMLayout.HWC16)
+quantized.compile(output_path=str(folder / "out"), tessellate_parameters=transfers)
+
+# The compiler succeeds even if it leaves layers to the CPU. Only its archive shows that.
+with tarfile.open(folder / "out" / f"{folder.name}_mpk.tar.gz") as archive:
+    kinds = [Path(name).suffix for name in archive.getnames()]
+if kinds.count(".elf") != 1 or ".so" in kinds:
+    sys.exit(
+        f"{folder.name} is not wholly on the MLA: its archive has {kinds.count('.elf')} .elf and "
+        f"{kinds.count('.so')} .so files. The compiler's log names the nodes that it refused."
+    )'''
 
 
 def write(package: Package) -> Instructions:
-    script, precision = package.write_lines("compile.py", [_SCRIPT]), package.checker.precision
-    commands = []
+    script, commands, warnings = package.write_lines("compile.py", [_SCRIPT]), [], []
+    reads_scales = "qdq" in package.checker.target.handoff_features
     for index in package.accelerated:
         stage, here = package.stage(index), f"stage-{index}"
         for number, arrays in enumerate(package.stage_inputs(index, package.calibration)):
             np.savez(package.path(f"{here}/calibration/{number:03}.npz"), *arrays)
-        graph = _annotated(stage, precision) if stage.encodings else stage.graph
+        graph, precision = stage.graph, package.checker.precision
+        if reads_scales and stage.encodings:
+            graph = _annotated(stage, precision)
+        elif {*stage.precisions.values()} - {precision}:
+            precision = "bf16"
+            warnings.append(_ALL_BF16.format(index))
         inputs = [
             {"name": name, "shape": x.shape, "type": x.dtype.name}
             for name, x in graph.inputs.items()
@@ -75,7 +115,9 @@ def write(package: Package) -> Instructions:
         config = {"model": package.model(index, graph), "precision": precision, "inputs": inputs}
         package.write_json(f"{here}/stage.json", config)
         commands.append(command("python3", script, here))
-    return Instructions(_TEXT, commands)
+    is_int8 = package.checker.precision == "int8" and not warnings
+    text = [_TEXT, *[_OWN_RANGES] * (is_int8 and not reads_scales)]
+    return Instructions("\n\n".join(text), commands, warnings)
 
 
 def _annotated(stage: QuantizedStage, base: str) -> Graph:

@@ -16,9 +16,12 @@ from opfit.quantize.qdq.imported import encoding_of
 from opfit.quantize.qdq.stage import QuantizedStage
 
 _TEXT = "Copy the whole folder to the board. provider.json names the model and its options."
+_ONE_SAMPLE_DB = 7  # How much worse than the rest a single sample may fare.
+_FLOAT_DB = 30  # The provider may compute in fp16.
 _SCRIPT = '''"""Runs the model on a SpacemiT board, and compares its outputs with opfit's."""
 
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -32,13 +35,19 @@ session = onnxruntime.InferenceSession(
     providers=["SpaceMITExecutionProvider"],
     provider_options=[config["provider_options"]],
 )
+# Without the provider, onnxruntime only warns and takes the CPU.
+if "SpaceMITExecutionProvider" not in session.get_providers():
+    sys.exit("The model fell back to the CPU. Install spacemit-ort on the board, and run again.")
+session.disable_fallback()
 if config["expected"]:
     expected = np.load(here / config["expected"])
     results = session.run(None, dict(np.load(here / "reference/inputs.npz")))
     for output, result in zip(session.get_outputs(), results):
         reference = expected[output.name].astype(float)
         ratio = np.sum(reference**2) / max(np.sum((result - reference) ** 2), 1e-30)
-        print(f"{output.name!r}: {10 * np.log10(ratio):.1f} dB")'''
+        print(f"{output.name!r}: {10 * np.log10(ratio):.1f} dB")
+        if not ratio >= 10 ** (config["min_sqnr"] / 10) and not np.array_equal(result, reference):
+            sys.exit(f"That is under {config['min_sqnr']:g} dB: the board departs from opfit.")'''
 
 
 def write(package: Package) -> Instructions:
@@ -55,9 +64,17 @@ def write(package: Package) -> Instructions:
         "model": model,
         "provider_options": options,
         "expected": expected if (package.folder / expected).exists() else None,
+        "min_sqnr": _least_agreement(package),
     }
     package.write_json("provider.json", config)
     return Instructions(_TEXT, [command("python3", package.write_lines("run.py", [_SCRIPT]))])
+
+
+def _least_agreement(package: Package) -> float:
+    """Two quantized runs that are equally far from float can be 3 dB further from each other."""
+    return (
+        package.quantized.report.min_sqnr - 3 - _ONE_SAMPLE_DB if package.quantized else _FLOAT_DB
+    )
 
 
 def _xslim_form(stage: QuantizedStage) -> Graph:

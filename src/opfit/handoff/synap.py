@@ -9,10 +9,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from opfit.formats.onnx.save import PROTOBUF_LIMIT
-from opfit.handoff.forms import with_batch
+from opfit.handoff.forms import with_batch, with_batches
 from opfit.handoff.package import Instructions, Package, command
-from opfit.ir.builder import Builder, rebuild
-from opfit.ir.graph import Graph, Namer, Value
+from opfit.ir.graph import Graph, Namer
 from opfit.quantize.qdq.stage import QuantizedStage
 from opfit.rewrites.base import Declined, require
 
@@ -26,7 +25,7 @@ _BUNDLE_TYPES = ("float32", "float16", "int32", "int16", "int8", "uint8")
 
 class _Handed(NamedTuple):
     path: str
-    inputs: dict[str, Sequence[int]]
+    inputs: dict[str, tuple[int, ...]]
     channels_last: Sequence[str] = ()
     warning: str | None = None
 
@@ -82,15 +81,11 @@ def _bare(name: str) -> str:
 
 
 def _onnx_model(package: Package, index: int, graph: Graph) -> _Handed:
-    """Each input gets the leading 1 that the toolkit takes for the batch, with the same bytes."""
-    given = {name: Value(x.dtype, with_batch(x.shape), name) for name, x in graph.inputs.items()}
-    shapes = {name: x.shape for name, x in given.items()}
-    written = {name: x.shape for name, x in package.stages[index].graph.inputs.items()}
-    if shapes == written:
-        return _Handed(package.model(index, graph), dict(shapes))
-    views = {x: Builder().reshape(given[name], x.shape) for name, x in graph.inputs.items()}
-    graph = Graph(given, rebuild(graph, lambda *_: None, views).outputs, graph.domains)
-    return _Handed(package.save(f"stage-{index}/model.onnx", graph), dict(shapes))
+    graph, written = with_batches(graph), package.stages[index].graph.inputs
+    shapes = {name: x.shape for name, x in graph.inputs.items()}
+    if shapes == {name: x.shape for name, x in written.items()}:
+        return _Handed(package.model(index, graph), shapes)
+    return _Handed(package.save(f"stage-{index}/model.onnx", graph), shapes)
 
 
 def _quantized_model(package: Package, index: int, stage: QuantizedStage) -> _Handed:

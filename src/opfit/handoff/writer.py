@@ -13,7 +13,6 @@ from opfit.samples.writing import write_npz
 from opfit.session import RunError
 
 _NO_VENDOR = Instructions("Give the accelerator stages in ../stages/ to the vendor's compiler.")
-_SCRIPT_HEAD = ["#!/bin/sh", "set -e", 'cd "$(dirname "$0")"', ""]
 _COMPARING = """## Comparing a board's results
 
 reference/inputs.npz is one input. outputs.npz has what each stage gives for it in float, and
@@ -36,7 +35,7 @@ def write_handoff(package: Package, computed: Feeds) -> Sequence[str]:
     readme = ["# Next step", "", instructions.text]
     readme += [line for warning in instructions.warnings for line in ("", f"**{warning}**")]
     if commands := instructions.commands:
-        script = package.write_lines("next.sh", [*_SCRIPT_HEAD, *commands])
+        script = package.write_script("next.sh", commands)
         readme += ["", f"Run `sh {script}`, or paste this here:", "", "```sh", *commands, "```"]
     package.write_lines("README.md", readme + ["", _COMPARING] * has_references)
     return instructions.warnings

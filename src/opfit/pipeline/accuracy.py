@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from opfit.analysis.work import macs
-from opfit.errors import OpfitError
 from opfit.evaluate.outputs import light_tail
 from opfit.evaluate.state import States
 from opfit.ir.graph import Graph
@@ -78,18 +76,6 @@ def more_accurately(
     margin = config.extra_margin + min(shortfall, _MOST_MARGIN_DB) + 1
     config = replace(config, fold=config.fold + 1, extra_margin=margin)
     return replace(retry, context=replace(context, quantization=config))
-
-
-@contextmanager
-def blaming_the_samples() -> Iterator[None]:
-    try:
-        yield
-    except RunError as error:
-        raise OpfitError(
-            f"The model cannot be run on the samples: {error}",
-            "Check the samples' values, or leave out --calibration and quantize with the vendor's "
-            "own tool.",
-        ) from None
 
 
 def _sound_steps(verifier: Verifier) -> Sequence[tuple[Tensors, Tensors]]:

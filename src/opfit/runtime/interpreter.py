@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping
 
+import numpy as np
+
 from opfit.ir import params
 from opfit.ir.constant_folding import MOVES
 from opfit.ir.graph import Array, Graph, Node, Value
@@ -39,7 +41,7 @@ class Interpreter:
 
     def _run(self, node: Node, operands: list[Array]) -> list[Array]:
         if node.op in MOVES and node.static and not params.has_runtime_parameters(node):
-            return [MOVES[node.op](node, *operands)]
+            return [np.asarray(MOVES[node.op](node, *operands))]
         if node not in self._by_node:
             types = [
                 value and (value.dtype, value.dims and len(value.dims)) for value in node.inputs
@@ -48,7 +50,7 @@ class Interpreter:
             if kind not in self._by_kind:
                 self._by_kind[kind] = session_of(_alone(node))
             self._by_node[node] = self._by_kind[kind]
-        feeds = {f"x{index}": operand for index, operand in enumerate(operands)}
+        feeds = {f"x{index}": np.asarray(operand) for index, operand in enumerate(operands)}
         return list(self._by_node[node].run(feeds).values())
 
 

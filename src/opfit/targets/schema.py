@@ -150,6 +150,8 @@ class Target(_Table, frozen=True, kw_only=True):
     ir_version: Annotated[int, Meta(ge=0)] = 0
     external_data: bool = True
     handoff: str | None = None
+    handoff_features: tuple[Literal["htp", "qdq"], ...] = ()
+    """htp: it prepares for that NPU. qdq: the compiler keeps scales and precision marks."""
     default_precision: str = ""
     unquantized: str | None = None
     """The precision in which the device runs a stage that is handed over in float32."""

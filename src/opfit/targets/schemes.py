@@ -46,6 +46,8 @@ class Scheme(Struct, frozen=True, forbid_unknown_fields=True):
     """For convolutions and matrix products."""
     bias: Literal["int32", "int64", "float32", "weights"] = "int32"
     """An integer bias has the input's scale times the weights'. "weights" is their type."""
+    requantizes_by_shift: bool = False
+    """Whether the input's scale times the weights', over the output's, must be a power of two."""
     fusions: dict[str, tuple[str, ...]] = {}
     """The operators that may follow each operator with no rounding in between. An Add fuses only
     as a constant bias."""

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from opfit.errors import OpfitError
 from opfit.formats.onnx.load import Model
+from opfit.session import RunError
 
 
 @contextmanager
@@ -34,3 +35,15 @@ def blaming_a_broken_model(model: Model) -> Iterator[None]:
             next_step = "Check any pinned shapes, or export the model again."
             raise OpfitError(refusal.cause, next_step) from fault
         raise
+
+
+@contextmanager
+def blaming_the_samples() -> Iterator[None]:
+    try:
+        yield
+    except RunError as error:
+        raise OpfitError(
+            f"The model cannot be run on the samples: {error}",
+            "Check the samples' values, or leave out --calibration and quantize with the vendor's "
+            "own tool.",
+        ) from None

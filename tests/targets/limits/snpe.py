@@ -198,6 +198,14 @@ def _htp() -> list[Edge]:
             "round_prefer_ceil|pytorch_half_pixel",
             wrong,
         ),
+        recurrent("LSTM", "names_activations", "layout=0", 'activations=["Sigmoid","Tanh","Tanh"]'),
+        Edge(
+            "stacks_single_rows",
+            on("$,8", "y = MatMul(x, w)", "float[8,8] w"),
+            "1,4",
+            "4,1",
+            "risky",
+        ),
     ]
 
 

@@ -24,6 +24,7 @@ def _synap() -> list[Edge]:
     u8, i8 = "uint8,1,3,0", "int8,1,3,0"
     mixed = """(uint8[4] a, $[4] b) <float s>
         {c = DequantizeLinear(a, s) d = DequantizeLinear(b, s) y = Add(c, d)}"""
+    states = "(float[2,2,4] x) <float[1,$,4] w, float[1,$,1] r> {$ = $<hidden_size=1>(x, w, r)}"
     return [
         Edge("strides", conv, "3,3|strides=[1,1]", "3,3|strides=[1,2]", "slow"),
         Edge("kernel", conv, "15,15|group=1", "15,16|group=1", "slow"),
@@ -54,6 +55,19 @@ def _synap() -> list[Edge]:
             "y|0",
             "y, m, v|1",
         ),
+        *(
+            Edge(
+                "channels",
+                on("1,$,1,1", f"c = Conv(x, w) y = {op}(c, x)", "float[$,$,1,1] w"),
+                "512|512|512",
+                "513|513|513",
+                "slow",
+            )
+            for op in ("Add", "Sub")
+        ),
+        Edge("inputs", "<float[8] s> {y = LayerNormalization(x, $)}", "s, s", "s"),
+        Edge("outputs", states, "4|4|y, h, c|LSTM", "4|4|y|LSTM"),
+        Edge("outputs", states, "3|3|y, h|GRU", "3|3|y|GRU"),
         L2,
         WRAP,
         pool("MaxPool", "spatial_rank", 2, 3, verdict="risky"),

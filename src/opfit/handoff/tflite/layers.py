@@ -50,15 +50,14 @@ def convolution(e: Exporter, node: Node, relu: bool = False) -> None:
     e.alias(node.y, e.reshape(y, node.y.shape))
 
 
-def product(e: Exporter, node: Node, relu: bool = False, bias: Value | None = None) -> None:
-    """A Gemm or MatMul. `bias` is the constant of an Add that is fused after it."""
+def product(e: Exporter, node: Node, relu: bool = False) -> None:
     (left, right), is_gemm = node.operands[:2], node.op == "Gemm"
     if not (right.constant and right.rank == 2):
         require(not is_gemm and min(left.rank, right.rank) >= 2, "it is no plain MatMul")
         return _batched_product(e, node)
     require(not is_gemm or (node["alpha"], node["beta"], node["transA"]) == (1, 1, 0), "it scales")
     kernel = right.data if is_gemm and node["transB"] else right.data.T
-    bias, order = bias or node.input(2), e.order_of(left)
+    bias, order = node.input(2), e.order_of(left)
     require(not bias or bias.size == bias.shape[-1:][0] == len(kernel), "the bias is no vector")
     x_form, w_form, y_form = e.forms("FULLY_CONNECTED", left, right, node.y)
     order = [*(axis for axis in order if axis != left.rank - 1), left.rank - 1]

@@ -91,13 +91,10 @@ def _convert(e: Exporter, layer: Layer) -> None:
         if result:
             e.encodings = {**e.encodings, gelu.y: result}
         e.alias(y, e.place(gelu)[0])
-    elif layer.linear and first is not last:
+    elif layer.linear and last.op == "Relu":
         if result:
             e.encodings = {**e.encodings, first.y: result}
-        if first.op == "Conv":
-            layers.convolution(e, first, relu=True)
-        else:
-            layers.product(e, first, last.op == "Relu", layer.linear.bias)
+        (layers.convolution if first.op == "Conv" else layers.product)(e, first, relu=True)
         e.alias(y, first.y)
     else:
         if layer.idiom == "Swish" and result and result.dtype.itemsize == 1:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -92,8 +92,8 @@ class Calibration:
     def narrow(self, source: Value, factor: float) -> None:
         self._narrowings[source] = factor
         self._encodings.pop(source, None)
-        for layer in self.network.layers:  # Their biases are in steps of their input's scale.
-            if layer.linear and self.network.sources[layer.linear.x][1] is source:
+        for layer in self.network.layers:  # Weights and biases may follow the scales beside them.
+            if layer.linear and source in (self.network.sources[layer.linear.x][1], *layer.outputs):
                 self._stored.pop(layer, None)
 
     def stored(self, layer: Layer, precision: PrecisionLevel) -> dict[Value, Stored]:
@@ -145,6 +145,10 @@ class Calibration:
                     self.widened.add((layer, precision))
                 encoding = encode_constant(format_, weights, form.weight_axis, least)
 
+        y = self.encoding(layer.outputs[0], scheme)
+        if scheme.requantizes_by_shift and y and not (imported or form.is_channel_scale):
+            encoding = _for_a_shift(encoding, x, y)
+
         hessian = self._hessians.get(layer) if not imported else None
         if hessian and not hessian.finish():
             hessian = None
@@ -167,6 +171,13 @@ class Calibration:
                 bias_encoding.rounded(bias) if bias_encoding else bias, bias_encoding
             )
         return found
+
+
+def _for_a_shift(weights: Encoding, x: Encoding, y: Encoding) -> Encoding:
+    """With the next wider scales that make requantizing a shift. Others would be rounded again."""
+    ratio = x.scale.astype(np.float64) / y.scale
+    scale = 2 ** np.ceil(np.log2(weights.scale * ratio)) / ratio
+    return replace(weights, scale=np.asarray(scale, FLOAT32))
 
 
 def _encode_bias(bias: Array, x: Encoding, weights: Encoding, scheme: Scheme) -> Encoding | None:

@@ -74,7 +74,8 @@ def mix_channels(graph: Graph, observed: Mapping[Bottleneck, Hessian]) -> Graph:
 
 def _best_basis(covariance: Array, reading: Array) -> Array | None:
     """None if the sink reads nothing that varies."""
-    size = len(covariance)
+    # Beside a large mean, float32 can lose the variation, and leave variances below zero.
+    size, covariance = len(covariance), _power(covariance, 1)
     energies = np.einsum("oi,ij,oj->o", reading, covariance, reading)
     if not energies.mean() > 0:
         return None
@@ -92,5 +93,5 @@ def _best_basis(covariance: Array, reading: Array) -> Array | None:
 
 def _power(symmetric: Array, exponent: float) -> Array:
     values, vectors = np.linalg.eigh(symmetric)
-    result: Array = (vectors * values**exponent) @ vectors.T
+    result: Array = (vectors * values.clip(min=0) ** exponent) @ vectors.T
     return result

@@ -27,6 +27,10 @@ class PrecisionLevel:
     def activation_bits(self) -> int:
         return self.scheme.activations.bits if self.scheme else 32
 
+    @property
+    def is_integer(self) -> bool:
+        return self.scheme is not None and self.scheme.needs_calibration
+
     @cached_property
     def costs(self) -> CostModel:
         return CostModel.for_search(self.checker)

@@ -87,7 +87,9 @@ def layer_norm_spelled_out(b: Rewriter, node: Node) -> Replacement:
     return [b.add(y, *bias) if bias else y, *others]
 
 
-@rewrite("RMSNormalization", examples=["x[2,3,8] #s[8] | y = RMSNormalization(x, s)"])
+@rewrite(
+    "RMSNormalization", finite_only=True, examples=["x[2,3,8] #s[8] | y = RMSNormalization(x, s)"]
+)
 def rms_norm_as_layer_norm(b: Rewriter, node: Node) -> Value:
     """RMSNormalization is half the LayerNormalization of its input beside its negation."""
     x, scale = node.operands

@@ -112,6 +112,25 @@ def qlinear_as_qdq(b: Rewriter, node: Node) -> Value:
 
 
 @rewrite(
+    ("Expand", "Gather", "GlobalMaxPool", "MaxPool", "Transpose"),
+    phase="open",
+    exactness="exact",
+    examples=[
+        "x[1,2,4,4] " + _SCALES + "| q = QuantizeLinear(x, s, z) y = MaxPool<kernel_shape=[2,2]>(q)"
+    ],
+)
+def pick_between_quantizers(b: Rewriter, node: Node) -> Value:
+    """An operator that picks among codes picks among their values, between a pair of quantizers."""
+    source = trace(node.x)[0].made_by("QuantizeLinear", "QLinearConv", "QLinearMatMul")
+    if source is None or len(source.operands) < 3 or node.outputs[1:]:
+        raise Declined("its input does not come from a quantizer")
+    scale, zero = source.operands[1:3] if source.op == "QuantizeLinear" else source.operands[6:8]
+    require(scale.dtype == FLOAT32 and (scale.scalar or 0) > 0, "it has no single, fixed scale")
+    (picked,) = b.like(node, dequantized(b, node.x, scale, zero, 0), *node.inputs[1:])
+    return b.op("QuantizeLinear", picked, scale, zero)
+
+
+@rewrite(
     "Mul",
     exactness="approximate",
     examples=[

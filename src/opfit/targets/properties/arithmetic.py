@@ -51,6 +51,13 @@ def heads(node: Node) -> int:
     return math.prod(size(node.y, axis) for axis in range(1, rank(node.y) - 2))
 
 
+@reads
+def stacks_single_rows(node: Node) -> bool:
+    """As a sequence of one sample has, with the sequence first."""
+    sizes = [size(node.x, axis) for axis in range(rank(node.x) - 1)]
+    return sizes[-1:] == [1] and math.prod(sizes) > 1
+
+
 def _terms(node: Node) -> list[str]:
     """An Einsum's input terms, then its output term. An ellipsis is the index "."."""
     if node.op != "Einsum":
@@ -93,6 +100,11 @@ def default_activations(node: Node) -> bool:
     default = _GATES.get(node.op, ())
     tuned = node.get("activation_alpha") or node.get("activation_beta")
     return given in ((), default, default * 2) and not isinstance(tuned, tuple)
+
+
+@reads
+def names_activations(node: Node) -> bool:
+    return "activations" in node.attrs
 
 
 @reads
