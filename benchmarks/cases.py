@@ -28,3 +28,15 @@ def cases(folder: Path, names: list[str] | None = None) -> list[Case]:
             model = inputs.with_name("model.onnx")
             found.append(Case(inputs.parent.name, model, inputs, shapes, values))
     return found
+
+
+def shuffled_samples(case: Case, count: int = 8) -> dict[str, np.ndarray]:
+    """Calibration samples for a model that has none. Masks and positions stay as they are."""
+    random = np.random.default_rng(0)
+
+    def drawn(name: str, x: np.ndarray) -> np.ndarray:
+        is_kept = "mask" in name or "position" in name
+        return x if is_kept else random.permutation(x.ravel()).reshape(x.shape)
+
+    given = ((name, x) for name, x in np.load(case.inputs).items() if name not in case.values)
+    return {name: np.stack([drawn(name, x) for _ in range(count)]) for name, x in given}

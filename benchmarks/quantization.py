@@ -57,15 +57,17 @@ def stage_files(folder: Path) -> list[Path]:
     return [twin if (twin := path.with_suffix(".q.onnx")).exists() else path for path in plain]
 
 
-def against_float(case: Case, files: list[Path], evaluation: Path) -> tuple[np.ndarray, np.ndarray]:
-    feeds = samples(evaluation)
+def against_float(
+    case: Case, files: list[Path], evaluation: Path, most: int | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    feeds = samples(evaluation)[:most]
     return outputs([Session(case.model)], feeds), outputs([*map(Session, files)], feeds)
 
 
 def as_read(case: Case, expected: np.ndarray, actual: np.ndarray) -> str:
     samples = np.load(case.model.with_name("evaluation.npz"))
     if "attention_mask" in samples:
-        real = samples["attention_mask"].astype(bool)
+        real = samples["attention_mask"][: len(expected)].astype(bool)
         return f"{sqnr(expected[real], actual[real]):.1f} dB"
     if expected.ndim == 4 and expected[:, :, BOX_ROWS:].max() <= 1:
         boxes, scores = zip(*(np.split(x, [BOX_ROWS], axis=2) for x in (expected, actual)))

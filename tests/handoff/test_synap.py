@@ -148,7 +148,7 @@ def test_the_bundle_names_host_nodes_by_their_position(tmp_path):
     folder = Fitted(named(CNN)[0], None, "synap", tmp_path / "out", host=["e"]).folder
     places = re.findall(r'"(\d+)": "cpu"', (folder / "vendor/joined.yaml").read_text())
     nodes = onnx.load(folder / "model.onnx").graph.node
-    assert [nodes[int(place)].name for place in places][0] == "e"
+    assert nodes[int(places[0])].name == "e"
     assert len(places) == sum(len(onnx.load(f).graph.node) for f in folder.glob("stages/*host*"))
 
 

@@ -42,12 +42,13 @@ def unequal_channels(activation):
 
 
 @pytest.mark.parametrize(
-    ("activation", "remedy"), [("Relu", "equalize-channels"), ("HardSwish", "add-channel-gains")]
+    ("activation", "remedy", "target"),
+    [("Relu", "equalize-channels", "synap"), ("HardSwish", "add-channel-gains", "snpe-htp")],
 )
-def test_channels_of_unequal_range_are_evened_out(fit, activation, remedy):
+def test_channels_of_unequal_range_are_evened_out(fit, activation, remedy, target):
     model, feeds = unequal_channels(activation)
     mended, plain = (
-        fit(model, like(feeds, 32), "synap", min_sqnr=0, skip=skip) for skip in ((), [remedy])
+        fit(model, like(feeds, 32), target, min_sqnr=0, skip=skip) for skip in ((), [remedy])
     )
     fresh = like(feeds, seed=2)
     assert mended.sqnr(fresh) > plain.sqnr(fresh) + 10
@@ -97,11 +98,19 @@ def test_equalization_never_changes_what_a_graph_computes(tmp_path_factory, step
 
 def test_what_equalization_adds_is_verified_listed_and_counted(fit):
     model, feeds = unequal_channels("HardSwish")
-    fitted = fit(model, like(feeds, 32), "synap")
-    delivered = opfit.check(fitted.folder / "model.onnx", "synap")
+    fitted = fit(model, like(feeds, 32), "snpe-htp")
+    delivered = opfit.check(fitted.folder / "model.onnx", "snpe-htp")
     assert {"add-channel-gains", "equalize-channels"} <= fitted.rewrites
     assert delivered.verdicts == fitted.result.after.verdicts != fitted.result.before.verdicts
     assert 70 < fitted.result.verification.outputs[0].sqnr < 200
+
+
+def test_layers_are_promoted_in_place_of_gains_where_a_mul_is_slow(fit):
+    model, feeds = unequal_channels("HardSwish")
+    fitted = fit(model, like(feeds, 32), "synap")
+    assert "add-channel-gains" not in fitted.rewrites
+    assert fitted.report.raised
+    assert fitted.sqnr(like(feeds, seed=2)) > 20
 
 
 def test_weight_rounding_is_compensated_where_inputs_correlate(fit):

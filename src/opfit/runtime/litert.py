@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -34,17 +34,20 @@ class LiteRtSession:
         except (RuntimeError, ValueError) as error:
             raise RunError(error) from None
 
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
-        interpreter, outputs = self._interpreter, []
-        for entry, x in zip(interpreter.get_input_details(), inputs, strict=True):
+    def stored(self, inputs: Sequence[Array]) -> Iterator[Array]:
+        """The inputs in the model's own shapes and types."""
+        for entry, x in zip(self._interpreter.get_input_details(), inputs, strict=True):
             scale, zero_point = entry["quantization"]
             if scale:
                 codes = np.iinfo(entry["dtype"])
                 with np.errstate(over="ignore"):
                     x = np.clip(np.rint(x / scale) + zero_point, codes.min, codes.max)
-            interpreter.set_tensor(
-                entry["index"], np.reshape(x, entry["shape"]).astype(entry["dtype"])
-            )
+            yield np.reshape(x, entry["shape"]).astype(entry["dtype"])
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        interpreter, outputs = self._interpreter, []
+        for entry, x in zip(interpreter.get_input_details(), self.stored(inputs)):
+            interpreter.set_tensor(entry["index"], x)
         try:
             interpreter.invoke()
         except RuntimeError as error:

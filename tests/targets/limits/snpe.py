@@ -112,6 +112,22 @@ def _htp() -> list[Edge]:
         Edge("constant_first", norm, "n, w", "w, n", "risky"),
         Edge("ranks", RELU, "1,2,2,2,2", "1,2,2,2,2,2"),
         Edge(
+            "output_rank",
+            on("$", "y = Gather(x, i)", "int64[1] i = {0}"),
+            "2,2,2,2",
+            "2,2,2,2,2",
+            "risky",
+        ),
+        Edge(
+            "weight_axes", on("1,2,2,2", "y = PRelu(x, s)", "float[$] s"), "2,1,1", "2,2,1", "risky"
+        ),
+        Edge(
+            "input_rank",
+            on("$", 'y = Pad<mode="reflect">(x, p)', "int64[$] p = {$}"),
+            "1,2,2,2|8|0,0,0,1,0,0,0,1",
+            "1,2,2,2,2|10|0,0,0,0,1,0,0,0,0,1",
+        ),
+        Edge(
             "input_rank",
             on("$", "y = LayerNormalization(x, s)", "float[2] s"),
             "1,2,2,2",

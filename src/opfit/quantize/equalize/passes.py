@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from opfit.ir.graph import Array, Graph, Value
+from opfit.ir.builder import Builder
+from opfit.ir.graph import FLOAT32, Array, Graph, Value
 from opfit.partition.stages import Stage
 from opfit.quantize.calibrate.observers import Channels, Hessian
 from opfit.quantize.config import QuantizationConfig
@@ -56,6 +57,8 @@ def fold_hard_sigmoids(stages: Sequence[Stage], config: QuantizationConfig) -> G
 
 def add_channel_scales(stages: Sequence[Stage], config: QuantizationConfig) -> Graphs:
     """Multiplications by one, where a rough trial shows that equalization gains by them."""
+    if _multiplies_slowly(config):
+        return {}
     simulator = Simulator(stages, config, _TRIAL_SAMPLES)
     tuner, scales = Tuner(simulator), list[ChannelScale]()
     simulation, _ = _trial(simulator, scales)
@@ -87,6 +90,12 @@ def equalize_channels(stages: Sequence[Stage], config: QuantizationConfig) -> Gr
         if plain > _TELLING_DB and _sqnr(rough, _calibrated(rough, equalized)) < needed:
             return {}
     return changed
+
+
+def _multiplies_slowly(config: QuantizationConfig) -> bool:
+    """Then a layer with a channel scale takes longer than the same layer promoted."""
+    product = Builder().mul(Value(FLOAT32, (1, 2, 2, 2)), np.ones((2, 1, 1), FLOAT32)).producer
+    return product is not None and config.checker.assess(product).slowdown > 1
 
 
 def _sqnr(simulator: Simulator, simulation: Simulation) -> float:
