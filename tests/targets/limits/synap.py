@@ -4,6 +4,7 @@ from targets.limits.edges import (
     DILATED_MAX,
     L2,
     NORM,
+    PAD,
     PRODUCT,
     RELU,
     TRAINING,
@@ -32,6 +33,14 @@ def _synap() -> list[Edge]:
         convolution("Conv", "spatial_rank", 2, 3),
         convolution("ConvTranspose", "spatial_rank", 2, 3),
         Edge("grouping", on("1,4,8", "y = Conv<group=$>(x, w)", "float[4,$,3] w"), "4|1", "2|2"),
+        Edge(
+            "padded",
+            on("1,4,8", "y = ConvTranspose<pads=[$]>(x, w)", "float[4,4,3] w"),
+            "1,1",
+            "0,0",
+        ),
+        Edge("output_rank", on("$", "y = Greater(x, c)", "float c = {1}"), "1,2,2,2", "1,2,2,2,2"),
+        Edge("pads", PAD, "0,0,0,0,0,0,0,1|constant", "0,0,0,-1,0,0,0,1|constant"),
         pair("weight_type", quantized("MatMul", u8, u8), quantized("MatMul", u8, i8)),
         pair(
             "weight_granularity",
