@@ -94,6 +94,17 @@ def test_what_stays_on_the_host_stays_as_it_was_written(fitted):
     assert any("--host kept" in group.reason for group in out.result.host_nodes)
 
 
+def test_work_that_a_rewrite_added_earns_no_stage_of_its_own(fitted):
+    """Here the Split could become two convolutions, with 4% of the work."""
+    text = (
+        "x[1,256,16,16] #w[16,256,1,1] #v[16,256,2,2] #k=[1,16,-1] | a = Conv(x, w) "
+        "b = Conv<strides=[2,2]>(x, v) p = Reshape(a, k) q = Reshape(b, k) "
+        "r = Concat<axis=2>(p, q) s, t = Split<axis=1, num_outputs=2>(r) u = Sigmoid(s) y = Mul(u, t)"
+    )
+    out = fitted(text, "rml-mps")
+    assert (out.devices, out.operators("host")["Split"]) == ("ah", 1)
+
+
 def test_a_pinned_node_is_not_folded_into_its_neighbour(fitted):
     out = fitted(between_convs("[scale] b = Mul(a, c)", "#c[8,1,1]"), "sima", host=["scale"])
     assert (out.devices, out.operators("host")) == ("aha", {"Mul": 1})

@@ -10,6 +10,7 @@ import tflite
 from graphs import decibels
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from models import normal
 from PIL import Image
 from quantizing import CNN, Fitted, like, named
 from random_graphs import random_model
@@ -104,6 +105,19 @@ def test_wide_convolutions_are_integer_only_in_the_file_for_the_npu(tmp_path):
     for name, kind in (("model", "FLOAT32"), ("npu", "INT16")):
         assert {t for op, t in operators(here / f"{name}.tflite") if op == "CONV_2D"} == {kind}
     assert "--model stage-0/npu.tflite" in (here.parent / "next.sh").read_text()
+
+
+def test_a_wide_bias_stays_within_the_32_bits_that_the_importer_reads(tmp_path):
+    model, feeds = named(
+        "x[1,4,4,4] #w[4,4,1,1] #b[4] | y = Conv(x, w, b)",
+        w=normal(4, 4, 1, 1) / 100,
+        b=np.float32([3, -3, 1, 2]),
+    )
+    folder = Fitted(model, like(feeds), "synap", tmp_path / "out", precision="int16").folder
+    written = tflite.Model.GetRootAs((folder / "vendor/stage-0/npu.tflite").read_bytes())
+    tensors = map(written.Subgraphs(0).Tensors, range(written.Subgraphs(0).TensorsLength()))
+    (bias,) = (each for each in tensors if each.Type() == tflite.TensorType.INT64)
+    assert 2**28 < abs(written.Buffers(bias.Buffer()).DataAsNumpy().view(np.int64)).max() < 2**31
 
 
 def test_a_wrong_conversion_is_caught(tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ from opfit.formats.onnx.load import Model, load
 from opfit.ir.graph import Graph
 from opfit.pipeline.pass_manager import Build, Context
 from opfit.pipeline.passes import EQUALIZATION, LEGALIZATION, NORMALIZATION
-from opfit.pipeline.placement import PartitionedGraph, lowered_in_vain, place
+from opfit.pipeline.placement import PartitionedGraph, inflated_stages, lowered_in_vain, place
 from opfit.progress import Progress, silent
 from opfit.results.explanation import Attempt
 from opfit.results.quantization import Quantization
@@ -132,9 +132,15 @@ def _place_better(compiled: Compiled, retry: Retry, normalized: Graph) -> Retry 
         relaxed = replace(retry, context=replace(context, relaxed_budget=True))
         return relaxed if was_short and not context.relaxed_budget else None
     # What ends up on the host all the same should run there as the user wrote it.
-    in_vain = {} if retry.as_written else lowered_in_vain(placed, normalized)
-    tried = compiled.build.steps[-1].attempts if context.explain in in_vain else ()
-    return replace(retry, as_written=in_vain, earlier_attempts=tried) if in_vain else None
+    # That frees budget for other rewrites, which matter only if they add a stage.
+    if retry.as_written and not inflated_stages(placed.stages, normalized):
+        return None
+    in_vain = lowered_in_vain(placed, normalized)
+    if in_vain.keys() <= retry.as_written.keys():
+        return None
+    is_explained = context.explain in in_vain and context.explain not in retry.as_written
+    tried = compiled.build.steps[-1].attempts if is_explained else retry.earlier_attempts
+    return replace(retry, as_written={**in_vain, **retry.as_written}, earlier_attempts=tried)
 
 
 def _verified(compiled: Compiled, verifier: Verifier) -> Compiled:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from msgspec import Struct
 
 from opfit.analysis.work import is_counted, macs
 from opfit.formats.onnx.shape_arithmetic import sizes_by_data
 from opfit.ir.graph import OPAQUE, Graph, Node, Value
 from opfit.ir.views import view_of
+from opfit.partition.levels import SMALL_SHARE
 from opfit.partition.stages import Stage, partition
 from opfit.pipeline.pass_manager import Context
 
@@ -62,15 +65,33 @@ def place(graph: Graph, context: Context) -> PartitionedGraph:
 
 
 def lowered_in_vain(placed: PartitionedGraph, before: Graph) -> dict[str, str]:
-    """The user's nodes that were rewritten for the device, of which nothing went there."""
+    """The user's nodes that were rewritten for the device, of which nothing belongs there."""
     earlier = {node.name: set(node.origin.rewrites) for node in before.nodes}
+    small = (node for stage in inflated_stages(placed.stages, before) for node in stage.nodes)
+    hosted = placed.reasons | dict.fromkeys(small, _CONSEQUENCES["small stage"])
     rewritten: dict[str, str] = {}
-    for node, why in placed.reasons.items():
+    for node, why in hosted.items():
         if not view_of(node) and set(node.origin.rewrites) - earlier.get(node.name, set()):
             rewritten = dict.fromkeys(node.origin.nodes, why) | rewritten
-    on_device = (n for n in placed.graph.nodes if n not in placed.reasons and not view_of(n))
+    on_device = (n for n in placed.graph.nodes if n not in hosted and not view_of(n))
     reached = {name for node in on_device for name in node.origin.nodes}
     return {name: why for name, why in rewritten.items() if name not in reached}
+
+
+def inflated_stages(stages: list[Stage], before: Graph) -> list[Stage]:
+    """Accelerator stages that would be too small to keep, but for the work that rewrites added."""
+    accelerated = [stage for stage in stages if stage.device == "accelerator"]
+    if len(accelerated) < 2:
+        return []
+    work = Counter[str]()
+    for node in before.nodes:
+        work[node.name] += macs(node)
+    own = [
+        sum(work[name] for name in {name for node in stage.nodes for name in node.origin.nodes})
+        for stage in accelerated
+    ]
+    least = min(SMALL_SHARE * work.total(), max(own))
+    return [stage for stage, had in zip(accelerated, own) if had < least]
 
 
 def _inherited(node: Node, known: dict[Value, str]) -> str | None:
