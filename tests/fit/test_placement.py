@@ -99,7 +99,8 @@ def test_work_that_a_rewrite_added_earns_no_stage_of_its_own(fitted):
     text = (
         "x[1,256,16,16] #w[16,256,1,1] #v[16,256,2,2] #k=[1,16,-1] | a = Conv(x, w) "
         "b = Conv<strides=[2,2]>(x, v) p = Reshape(a, k) q = Reshape(b, k) "
-        "r = Concat<axis=2>(p, q) s, t = Split<axis=1, num_outputs=2>(r) u = Sigmoid(s) y = Mul(u, t)"
+        "r = Concat<axis=2>(p, q) s, t = Split<axis=1, num_outputs=2>(r) "
+        "u = Sigmoid(s) y = Mul(u, t)"
     )
     out = fitted(text, "rml-mps")
     assert (out.devices, out.operators("host")["Split"]) == ("ah", 1)
