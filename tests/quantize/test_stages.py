@@ -18,7 +18,7 @@ SCHEMES = [
     ("spacemit", "int8", "int8", "int8", True, "float32", 17, 30),
     ("synap", "uint8", "uint8", "uint8", False, "int32", 17, 30),
     ("synap", "int8", "int8", "int8", True, "int32", 17, 30),
-    ("synap", "int16", "int16", "int16", False, "float32", 21, 70),
+    ("synap", "int16", "int16", "int16", False, "int32", 21, 70),
     ("snpe-htp", "uint8", "uint8", "int8", True, "int32", 17, 30),
     ("snpe-htp", "a16", "uint16", "int8", True, "int32", 21, 45),
 ]
