@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from opfit.ir.constant_folding import fold
 from opfit.ir.graph import Node, Value
 from opfit.ir.shape_inference import ShapeError
-from opfit.rewrites.base import Declined, Rewrite, Rewriter, by_operator
+from opfit.rewrites.base import Declined, Phase, Rewrite, Rewriter, by_operator
 
+EXPANDING_PHASES: tuple[Phase, ...] = ("open", "lower", "layout", "fallback")
+"""In the order that their rewrites are tried."""
 _MAX_DEPTH = 4
 
 
@@ -20,7 +22,7 @@ class Expander(Rewriter):
         self._chain: list[Rewrite] = []
         self._rewrites = by_operator(
             rewrite
-            for phase in ("open", "lower", "layout", "fallback")
+            for phase in EXPANDING_PHASES
             for rewrite in rewrites
             if rewrite.phase == phase and rewrite.exactness in ("exact", "rounding")
         )

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from opfit.analysis.idioms import Idiom, IdiomRole
 from opfit.ir.builder import Builder
 from opfit.ir.graph import BOOL, FLOAT32, FLOATS, Graph, Node, Value
+from opfit.legalize.expansion import EXPANDING_PHASES
 from opfit.legalize.greedy import GreedyRewriter
 from opfit.legalize.opset_ceiling import OpsetCeiling
 from opfit.legalize.trace import Trace
@@ -184,8 +185,7 @@ def limit_opset(graph: Graph, context: Context, _: Trace) -> PassResult:
     opset = context.target.checker.target.host_opset
     if opset is None:
         return PassResult(graph)
-    usable = context.of_phase("open", "lower", "layout", "fallback")
-    return PassResult(OpsetCeiling(usable, opset).run(graph))
+    return PassResult(OpsetCeiling(context.of_phase(*EXPANDING_PHASES), opset).run(graph))
 
 
 @graph_pass("fold-hard-sigmoid")
