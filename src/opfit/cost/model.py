@@ -84,6 +84,11 @@ class CostModel:
     def time(self, node: Node, engine: str | None = None) -> float:
         return sum(time for _, time in self.parts(work_of(node), engine))
 
+    def conversion(self, elements: int) -> float:
+        """To convert a tensor of so many elements between this precision and another."""
+        copy = Work("light", 2 * elements)
+        return sum(time for _, time in self.parts(copy, self.device.rearranges_on))
+
     def least_time(self, node: Node) -> float:
         """On whichever engine suits it best."""
         work, engines = work_of(node), self.device.engines.values()
