@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-import shlex
 from collections.abc import Sequence
 
+from opfit import shell
 from opfit.cli.parser import COMMANDS
 from opfit.errors import OpfitError
 from opfit.report.document import Block, Command, Paragraph, Span
@@ -23,7 +23,7 @@ def explain(error: Exception, argv: Sequence[str]) -> list[Block]:
         retry = [*argv, "--verbose"]
     return [
         *problem(worded.cause, worded.next_step),
-        Command("Try:", shlex.join(["opfit", *retry])),
+        Command("Try:", shell.join(["opfit", *retry])),
     ]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
-from typing import TypeAlias
+from typing import NamedTuple
 
 from opfit.analysis.work import NO_SIZES, Sizes
 from opfit.formats.onnx.shape_arithmetic import would_vanish
@@ -13,11 +13,10 @@ from opfit.partition.stages import Stage, partition
 from opfit.partition.summary import summarize
 from opfit.pipeline.estimate import estimate
 from opfit.results.check import OBSTACLES, WORST_FIRST, BrokenRule, Cause, CheckResult, Finding
+from opfit.results.explanation import DeadEnd
 from opfit.targets.checks import Violation
 from opfit.targets.legality import Assessment, LegalityChecker
 
-Cures: TypeAlias = Mapping[str, tuple[str, ...]]
-"""By the name of the user's node: the rewrites that get it onto the device. Empty if none do."""
 _FOLDS_ONCE_PINNED = Violation(
     "shape_arithmetic",
     None,
@@ -28,6 +27,14 @@ _FOLDS_ONCE_PINNED = Violation(
     "inferred",
 )
 _VANISHING = Assessment("unknown", (_FOLDS_ONCE_PINNED,))
+
+
+class Cures(NamedTuple):
+    """What the passes of `fit` make of the user's nodes."""
+
+    chains: Mapping[str, tuple[str, ...]]
+    """By a node's name: the rewrites that get it onto the device. Empty if none do."""
+    dead_ends: tuple[DeadEnd, ...]
 
 
 class Diagnostics:
@@ -61,6 +68,7 @@ class Diagnostics:
         records: bool = True,
         cures: Cures | None = None,
         promoted: Mapping[str, str] | None = None,
+        host_reasons: Mapping[Node, str] | None = None,
     ) -> CheckResult:
         """`stages` replaces the partition that the verdicts alone would give."""
         assessments = self._assessments
@@ -78,12 +86,17 @@ class Diagnostics:
             placement=summarize(stages, assessments, records, sizes),
             verdicts={verdict: counts[verdict] for verdict in WORST_FIRST if verdict in counts},
             causes=self._causes(cures),
-            findings=tuple(map(self._finding, self._flagged)),
+            findings=tuple(self._finding(node, cures) for node in self._flagged),
             notes=tuple({note: None for found in assessments.values() for note in found.notes}),
             estimate=estimate(stages, self._checker, sizes, records, promoted),
+            dead_ends=cures.dead_ends if cures else (),
         )
 
-    def _finding(self, node: Node) -> Finding:
+    def _chain(self, node: Node, cures: Cures | None) -> tuple[str, ...] | None:
+        is_curable = node.static and node not in self._owners
+        return cures.chains.get(node.name, ()) if cures and is_curable else None
+
+    def _finding(self, node: Node, cures: Cures | None) -> Finding:
         found, owner = self._assessments[node], self._owners.get(node)
         rules = [
             BrokenRule(v.code, v.rule, v.seen, v.verdict, v.source, v.basis)
@@ -98,6 +111,7 @@ class Diagnostics:
             vendor_op=found.vendor_op,
             engine=found.engine,
             inside=owner.name if owner else None,
+            cures=self._chain(node, cures),
         )
 
     def _causes(self, cures: Cures | None) -> tuple[Cause, ...]:
@@ -115,11 +129,9 @@ class Diagnostics:
     def _cause(self, group: list[tuple[int, Violation]], cures: Cures | None) -> Cause:
         first, positions = group[0][1], dict(group)
         nodes = [self._flagged[position] for position in positions]
-        chains = None
-        if cures is not None and first.verdict != "unknown" and not first.leave:
-            curable = (node for node in nodes if node.static and node not in self._owners)
-            chains = {node: cures.get(node.name, ()) for node in curable}
-        commonest = Counter(name for chain in (chains or {}).values() for name in chain)
+        sought = nodes if first.verdict != "unknown" and not first.leave else []
+        chains = {n: chain for n in sought if (chain := self._chain(n, cures)) is not None}
+        commonest = Counter(name for chain in chains.values() for name in chain)
         return Cause(
             code=first.code,
             rule=first.rule,
@@ -131,7 +143,7 @@ class Diagnostics:
             seen=tuple(dict.fromkeys(violation.seen for _, violation in group)),
             findings=tuple(positions),
             cures=tuple(name for name, _ in commonest.most_common()) if chains else None,
-            cured_ops=tuple({_written_op(n): None for n, chain in (chains or {}).items() if chain}),
+            cured_ops=tuple({_written_op(n): None for n, chain in chains.items() if chain}),
         )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from opfit.ir.graph import Graph, Node, Value
 from opfit.ir.views import view_of
+from opfit.pipeline.diagnostics import Cures
 from opfit.pipeline.driver import Compiled
 from opfit.pipeline.pass_manager import Build
 from opfit.pipeline.passes import rewrites_and_passes
@@ -43,14 +44,16 @@ def applied_rewrites(compiled: Compiled) -> tuple[AppliedRewrite, ...]:
 
 
 def host_nodes(compiled: Compiled) -> tuple[HostNodes, ...]:
-    groups: dict[str, tuple[dict[str, None], dict[str, None]]] = {}
+    groups: dict[str, list[Node]] = {}
     for node, why in compiled.placed.reasons.items():
-        ops, names = groups.setdefault(why, ({}, {}))
-        ops[node.op] = names[node.name] = None
-    return tuple(HostNodes(why, tuple(ops), tuple(names)) for why, (ops, names) in groups.items())
+        groups.setdefault(why, []).append(node)
+    return tuple(
+        HostNodes(why, tuple({node.op: None for node in nodes}), tuple(n.name for n in nodes))
+        for why, nodes in groups.items()
+    )
 
 
-def cures(compiled: Compiled, original: Graph) -> dict[str, tuple[str, ...]]:
+def cures(compiled: Compiled, original: Graph) -> Cures:
     """The rewrites that each of the user's nodes went through, unless it is left to the host."""
     found: dict[str, dict[str, None]] = {}
     for rewrite, names in applied_names(compiled.build).items():
@@ -65,7 +68,7 @@ def cures(compiled: Compiled, original: Graph) -> dict[str, tuple[str, ...]]:
     # A view or a Cast at the border leaves the node's own work on the device.
     hosted = (n for n in compiled.placed.reasons if not (n.origin.rewrites and _only_adapts(n)))
     left = {name for node in hosted for name in node.origin.nodes}
-    return {name: () if name in left else tuple(chain) for name, chain in found.items()}
+    return Cures({name: () if name in left else tuple(chain) for name, chain in found.items()}, ())
 
 
 def explanation(compiled: Compiled, node: Node) -> Explanation:

@@ -29,8 +29,10 @@ from opfit.results.fit import FitResult
 _ASSETS = Path(__file__).with_name("assets")
 _SCRIPTS = ("dom.js", "view.js", "map.js", "findings.js", "inspector.js", "plot.js", "page.js")
 _STAGES_SHOWN, _LAYERS_SHOWN = 200, 12
+_GENERATOR = '<meta name="generator" content="opfit">'
 _HEAD = Html(
-    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+    f'<meta charset="utf-8">{_GENERATOR}'
+    '<meta name="viewport" content="width=device-width, initial-scale=1">'
     '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; img-src data:; '
     "style-src 'unsafe-inline'; script-src 'unsafe-inline'\"><link rel=icon href=data:,>"
 )
@@ -61,6 +63,13 @@ def write_report(
         lang="en",
     )
     Path(path).write_text(f"<!doctype html>\n{page}\n", "utf-8")
+
+
+def is_report(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return _GENERATOR.encode() in file.read(200)
 
 
 def _fit(result: FitResult) -> Iterator[Html]:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from msgspec import Struct
 
+from opfit.results.display import Rendered, Summarized
 from opfit.results.estimate import Estimate
-from opfit.results.explanation import Explanation
+from opfit.results.explanation import DeadEnd, Explanation
 from opfit.results.placement import Placement, Verdict
 
 WORST_FIRST: tuple[Verdict, ...] = ("unsupported", "wrong", "unknown", "risky", "slow", "ok")
@@ -38,9 +39,11 @@ class Finding(Struct, frozen=True):
     engine: str | None
     inside: str | None
     """The top-level node whose subgraph holds this one."""
+    cures: tuple[str, ...] | None = None
+    """The rewrites by which `fit` cures this node. None where no cure was looked for."""
 
 
-class Cause(Struct, frozen=True):
+class Cause(Summarized, frozen=True):
     """One rule, with every node that breaks it."""
 
     code: str
@@ -60,7 +63,7 @@ class Cause(Struct, frozen=True):
     """The operators of the nodes that are cured."""
 
 
-class CheckResult(Struct, frozen=True):
+class CheckResult(Rendered, frozen=True):
     """One model on one target."""
 
     model: str
@@ -84,6 +87,8 @@ class CheckResult(Struct, frozen=True):
     """The outputs that feed an input on the next step, each with that input."""
     explanation: Explanation | None = None
     """Of the node that `explain` named."""
+    dead_ends: tuple[DeadEnd, ...] = ()
+    """What `fit` tries in vain, where cures were looked for."""
 
     @property
     def obstacles(self) -> int:

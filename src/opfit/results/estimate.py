@@ -6,15 +6,19 @@ from typing import Literal
 
 from msgspec import Struct
 
+from opfit.results.display import Summarized
+
 
 class LayerTime(Struct, frozen=True):
     name: str
     op: str
     engine: str
     milliseconds: float
+    tensor: str = ""
+    """As in the node's record."""
 
 
-class Estimate(Struct, frozen=True):
+class Estimate(Summarized, frozen=True):
     """From a model of the device. Nothing in it was measured on the user's model."""
 
     device: str

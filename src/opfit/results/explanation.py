@@ -25,6 +25,14 @@ class Attempt(Struct):
     """Those for the nodes that it made."""
 
 
+class DeadEnd(Struct, frozen=True):
+    """Like nodes that no chain of rewrites gets onto the accelerator."""
+
+    nodes: tuple[str, ...]
+    attempts: tuple[Attempt, ...]
+    """For the first of them."""
+
+
 class Explanation(Struct, frozen=True):
     node: str
     op: str

@@ -6,6 +6,8 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+from opfit.results.display import Summarized
+
 Device: TypeAlias = Literal["host", "accelerator"]
 Verdict: TypeAlias = Literal["ok", "slow", "risky", "unknown", "wrong", "unsupported"]
 
@@ -35,9 +37,13 @@ class NodeRecord(Struct, frozen=True):
     """Input and output types and shapes, for display."""
     origins: tuple[str, ...] = ()
     rewrites: tuple[str, ...] = ()
+    tensor: str = ""
+    """Its first output. No other node has that, while the parts of one node share its name."""
+    host_reason: str | None = None
+    """Why it is in a host stage, if it is."""
 
 
-class Placement(Struct, frozen=True):
+class Placement(Summarized, frozen=True):
     """How a model breaks into stages on a target. `macs` counts multiply-adds."""
 
     stages: tuple[StageSummary, ...]

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import shlex
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from opfit import shell
 from opfit.api.check import check, checkers_for
 from opfit.cli.batch import Outcome, check_each
 from opfit.cli.console import Console
 from opfit.cli.failures import problem
-from opfit.cli.gates import failed_gates, gate_blocks, has_gates
 from opfit.cli.inputs import pinning, repeated, states
 from opfit.cli.status import Status
 from opfit.errors import OpfitError
@@ -19,6 +18,7 @@ from opfit.report import check_summary
 from opfit.report.document import Block, Command, Paragraph, Span
 from opfit.report.explanation import explanation
 from opfit.report.figures import ranking
+from opfit.report.gates import failed_gates, gate_blocks
 from opfit.report.json import CheckReport, Unreadable
 from opfit.results.check import CheckResult
 
@@ -33,7 +33,8 @@ def execute(options: Namespace, console: Console) -> Status:
     by_model = [outcome for outcome in outcomes if isinstance(outcome, list)]
     errors = tuple(outcome for outcome in outcomes if isinstance(outcome, Unreadable))
     results = tuple(result for results in by_model for result in results)
-    failures = tuple(failure for result in results for failure in failed_gates(result, options))
+    gates = options.max_stages, options.min_share
+    failures = tuple(failure for result in results for failure in failed_gates(result, *gates))
     if options.html and results:
         from opfit.report.html import write_report
 
@@ -77,7 +78,8 @@ def _cause(error: Unreadable) -> str:
 
 def _is_refused(result: CheckResult, options: Namespace) -> bool:
     """Gates say how much may stay on the host. Nothing excuses a wrong result."""
-    return "wrong" in result.verdicts if has_gates(options) else result.obstacles > 0
+    has_gates = options.max_stages is not None or options.min_share is not None
+    return "wrong" in result.verdicts if has_gates else result.obstacles > 0
 
 
 def _blocks(
@@ -109,7 +111,7 @@ def _next_command(by_model: Sequence[list[CheckResult]], options: Namespace) -> 
     if not options.target:
         return _command("check", result.model, [target], options)
     shapes = (f"{name}={_to_fill_in(dims)}" for name, dims in result.open_inputs.items())
-    pins = "".join(f" --shape {shlex.quote(shape)}" for shape in shapes)
+    pins = "".join(f" --shape {shell.quote(shape)}" for shape in shapes)
     return _command("fit", result.model, [target], options) + pins
 
 
@@ -119,4 +121,4 @@ def _to_fill_in(dims: Sequence[int | str | None] | None) -> str:
 
 def _command(name: str, model: str, targets: Sequence[str], options: Namespace) -> str:
     flags = [word for target in targets for word in ("-t", target)]
-    return shlex.join(["opfit", name, model, *flags, *repeated(options)])
+    return shell.join(["opfit", name, model, *flags, *repeated(options)])

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import shlex
 from argparse import Namespace
 from collections.abc import Iterator
 
 from msgspec.structs import asdict
 
+from opfit import shell
 from opfit.api.fit import fit
 from opfit.cli.console import Console
-from opfit.cli.gates import failed_gates, gate_blocks
 from opfit.cli.inputs import pinning, states
 from opfit.cli.status import Status
 from opfit.errors import OpfitError
 from opfit.report.document import Block, Command
 from opfit.report.fit_summary import next_step, summary
+from opfit.report.gates import gate_blocks
 from opfit.report.json import FitReport
 
 
@@ -40,13 +40,14 @@ def execute(options: Namespace, console: Console) -> Status:
         skip=options.skip,
         cut=options.cut,
         verify=not options.no_verify,
+        max_stages=options.max_stages,
+        min_share=options.min_share,
         progress=console.progress,
         **pinning(options),
     )
-    failures = tuple(failed_gates(result.after, options))
-    report = FitReport(**asdict(result), format=1, failed_gates=failures)
+    report = FitReport(**asdict(result))
     console.show(report, _blocks(report, options))
-    return Status.NO if result.failure or failures else Status.DONE
+    return Status.NO if result.failure or result.failed_gates else Status.DONE
 
 
 def _blocks(report: FitReport, options: Namespace) -> Iterator[Block]:
@@ -55,4 +56,4 @@ def _blocks(report: FitReport, options: Namespace) -> Iterator[Block]:
     if not report.failed_gates or report.failure:
         yield next_step(report)
     if (report.failure or report.failed_gates) and not options.verbose:
-        yield Command("For the details:", shlex.join(["opfit", *options.argv, "--verbose"]))
+        yield Command("For the details:", shell.join(["opfit", *options.argv, "--verbose"]))

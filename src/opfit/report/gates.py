@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from argparse import Namespace
 from collections.abc import Iterable, Iterator
 
 from opfit.report.document import Block, Paragraph, Span
@@ -10,20 +9,18 @@ from opfit.report.units import counted, percent
 from opfit.results.check import CheckResult
 
 
-def has_gates(options: Namespace) -> bool:
-    return options.max_stages is not None or options.min_share is not None
-
-
-def failed_gates(result: CheckResult, options: Namespace) -> Iterator[str]:
+def failed_gates(
+    result: CheckResult, max_stages: int | None, min_share: float | None
+) -> Iterator[str]:
     where, placement = f"{result.model} on {result.target}", result.placement
-    if options.max_stages is not None and len(placement.stages) > options.max_stages:
+    if max_stages is not None and len(placement.stages) > max_stages:
         stages = counted(len(placement.stages), "stage")
-        yield f"{where} has {stages}, over --max-stages {options.max_stages}."
-    if options.min_share and placement.share is None:
+        yield f"{where} has {stages}, over --max-stages {max_stages}."
+    if min_share and placement.share is None:
         yield f"{where} has open sizes, so its share is not known. Pin them, or add --inputs."
-    elif options.min_share and placement.share is not None and placement.share < options.min_share:
+    elif min_share and placement.share is not None and placement.share < min_share:
         share = f"{percent(placement.share)} of its work on the accelerator"
-        yield f"{where} has {share}, under --min-share {100 * options.min_share:g}%."
+        yield f"{where} has {share}, under --min-share {100 * min_share:g}%."
 
 
 def gate_blocks(failures: Iterable[str]) -> list[Block]:
