@@ -31,7 +31,7 @@ LAYERS = [
     {"formats"},
     {"ir"},
     {"results"},
-    {"errors", "limits", "progress", "session"},
+    {"errors", "limits", "progress", "session", "shell"},
 ]
 DEPTH = {package: depth for depth, layer in enumerate(LAYERS) for package in layer}
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from opfit.api.check import check
+    from opfit.api.diff import diff
     from opfit.api.extract import extract
     from opfit.api.fit import fit
     from opfit.api.run import run
@@ -12,13 +13,14 @@ if TYPE_CHECKING:
     from opfit.report.html import write_report
     from opfit.samples.images import ImageOptions
 
-__all__ = ["ImageOptions", "OpfitError", "check", "extract", "fit", "run", "write_report"]
+__all__ = ["ImageOptions", "OpfitError", "check", "diff", "extract", "fit", "run", "write_report"]
 __version__ = "0.1.0"
 
 _HOMES = {
     "ImageOptions": "opfit.samples.images",
     "OpfitError": "opfit.errors",
     "check": "opfit.api.check",
+    "diff": "opfit.api.diff",
     "extract": "opfit.api.extract",
     "fit": "opfit.api.fit",
     "run": "opfit.api.run",

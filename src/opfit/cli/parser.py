@@ -23,6 +23,7 @@ exit status: 0 done, 1 the answer is no, 2 bad input or usage"""
 def _check(parser: Parser) -> None:
     parser.add("models", nargs="+", metavar="MODEL", help=_MODEL_HELP)
     _targets(parser, "with none, all side by side")
+    _config(parser)
     _judging(parser)
     parser.add("--html", type=Path, metavar="FILE", help="also write a report to browse")
     _explain(parser)
@@ -33,6 +34,7 @@ def _check(parser: Parser) -> None:
 def _fit(parser: Parser) -> None:
     parser.add("model", metavar="MODEL", help=_MODEL_HELP)
     _targets(parser, "required", required=True)
+    _config(parser)
     _output(parser, "DIR", "the folder to write; default: MODEL-TARGET")
     _judging(parser)
     parser.section("rewriting and placement")
@@ -52,6 +54,13 @@ def _fit(parser: Parser) -> None:
         metavar="DB",
         help="the accuracy floor for each output; default: 20",
     )
+    parser.add(
+        "--min-agreement",
+        type=values.share,
+        metavar="P",
+        help="a floor on the task's own measure, in place of that default: 95%%",
+    )
+    _labels(parser)
     _choice(parser, "--ranges", ("mse", "minmax", "percentile"), "how to choose ranges", "mse")
     _gates(parser)
     _pins(parser)
@@ -69,6 +78,23 @@ def _run(parser: Parser) -> None:
         help="find where a board's dumped tensors first depart",
     )
     _images(parser)
+
+
+def _evaluate(parser: Parser) -> None:
+    parser.add("directory", type=Path, metavar="DIR", help="a folder that fit wrote")
+    parser.add("--inputs", type=Path, required=True, metavar="X", help="what to measure on")
+    _labels(parser)
+    _images(parser)
+
+
+def _diff(parser: Parser) -> None:
+    parser.add("old", type=Path, metavar="OLD", help="a folder that fit wrote, or its result.json")
+    parser.add("new", type=Path, metavar="NEW", help="another, to compare with it")
+    parser.section("gates, which exit with 1")
+    parser.add("--max-new-stages", type=values.count, metavar="N", help="at most N more stages")
+    parser.add("--max-share-drop", type=values.share, metavar="SHARE", help="of the work: 1%%")
+    parser.add("--max-sqnr-drop", type=values.number, metavar="DB", help="of any output")
+    parser.add("--max-slowdown", type=values.share, metavar="SHARE", help="of the estimate: 10%%")
 
 
 def _ops(parser: Parser) -> None:
@@ -90,7 +116,7 @@ def _extract(parser: Parser) -> None:
 
 
 def _schema(parser: Parser) -> None:
-    parser.add("schema", choices=("check", "fit", "ops", "plan", "target"))
+    parser.add("schema", choices=("check", "diff", "evaluate", "fit", "ops", "plan", "target"))
 
 
 def _completion(parser: Parser) -> None:
@@ -102,6 +128,8 @@ COMMANDS: dict[str, tuple[str, str, Callable[[Parser], None]]] = {
     "check": ("MODEL... [-t TARGET]...", "list every obstacle, or compare targets", _check),
     "fit": ("MODEL -t TARGET [-o DIR]", "rewrite, split, verify and quantize a model", _fit),
     "run": ("DIR --inputs X [-o Y.npz]", "run the stages that fit wrote", _run),
+    "evaluate": ("DIR --inputs X [--labels Y]", "measure a fit on any data", _evaluate),
+    "diff": ("OLD NEW", "say what changed between two fits", _diff),
     "ops": ("[OPERATOR] [-t TARGET]...", "browse and search the operator tables", _ops),
     "targets": ("", "list the targets, with source and revision", lambda _: None),
     "rewrites": ("[NAME]", "list and explain the rewrites", _rewrites),
@@ -129,6 +157,19 @@ def _command(name: str) -> Parser:
     command.add("-v", "--verbose", action="store_true", help="leave nothing out")
     add_options(command)
     return command
+
+
+def _config(parser: Parser) -> None:
+    parser.add("--config", type=Path, metavar="FILE", help="read options from a TOML file")
+
+
+def _labels(parser: Parser) -> None:
+    parser.add(
+        "--labels",
+        type=Path,
+        metavar="Y",
+        help="each sample's class: .npy, .txt or .csv, or the samples' own folder",
+    )
 
 
 def _explain(parser: Parser) -> None:

@@ -11,9 +11,18 @@ from opfit.ir.graph import Graph, Node, nodes_between
 from opfit.legalize.conversion_target import ConversionTarget
 from opfit.pipeline.pass_manager import Context
 from opfit.pipeline.passes import rewrites_and_passes
+from opfit.results.quantization import DEFAULT_SQNR
+from opfit.results.verification import EXACT_DB
 from opfit.rewrites import catalogue
 from opfit.rewrites.base import Rewrite
 from opfit.targets.legality import LegalityChecker
+
+
+def sqnr_floor(min_sqnr: float | None, min_agreement: float | None) -> float:
+    """A floor on the task's own measure replaces the default one."""
+    if min_sqnr is None:
+        return DEFAULT_SQNR if min_agreement is None else -EXACT_DB
+    return min_sqnr
 
 
 def device_precision(checker: LegalityChecker, is_calibrated: bool) -> LegalityChecker | None:

@@ -105,8 +105,15 @@ class Step(Struct, frozen=True):
     given: Graph
     result: PassResult
     seconds: float
-    attempts: Sequence[Attempt]
-    faults: Mapping[str, str]
+    trace: Trace
+
+    @property
+    def attempts(self) -> Sequence[Attempt]:
+        return self.trace.attempts
+
+    @property
+    def faults(self) -> Mapping[str, str]:
+        return self.trace.faults
 
     @property
     def changed(self) -> bool:
@@ -144,6 +151,6 @@ class Build(Struct, frozen=True):
             if (result.graph.nodes, result.graph.outputs) == (graph.nodes, graph.outputs):
                 result = replace(result, graph=graph)
             seconds = time.perf_counter() - start
-            steps.append(Step(each, graph, result, seconds, trace.attempts, trace.faults))
+            steps.append(Step(each, graph, result, seconds, trace))
             graph, context = result.graph, context.with_host(result.host)
         return Build(graph, tuple(steps))

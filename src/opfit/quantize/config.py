@@ -11,6 +11,7 @@ from opfit.errors import OpfitError, suggest
 from opfit.evaluate.state import States
 from opfit.ir.graph import Array
 from opfit.progress import Progress
+from opfit.samples.labels import Labels
 from opfit.samples.reader import Samples
 from opfit.samples.splitting import LEAST_SAMPLES, Split, distinct, fold_count, split
 from opfit.targets.legality import LegalityChecker
@@ -45,6 +46,9 @@ class QuantizationConfig:
     metric: Metric | None
     skip: Collection[str]
     progress: Progress
+    min_agreement: float | None = None
+    labels: Labels | None = None
+    """Of all the samples that were given, repeats included."""
     fold: int = 0
     """Which samples certify. Each try takes others."""
     extra_margin: float = 0

@@ -5,6 +5,9 @@ from __future__ import annotations
 from msgspec import Struct
 
 
+DEFAULT_SQNR = 20.0
+
+
 class OutputAccuracy(Struct, frozen=True):
     """One output, against the float stages, on samples that took no part in any choice."""
 
