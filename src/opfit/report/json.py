@@ -35,6 +35,7 @@ class FitReport(FitResult, frozen=True):
     """What `opfit fit --format json` prints."""
 
     format: Literal[1] = 1
+    failed_gates: tuple[str, ...] = ()
 
 
 def to_json(data: object) -> str:
