@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from opfit.analysis.finite import guarded_inputs
 from opfit.analysis.work import NO_SIZES, is_counted
 from opfit.errors import OpfitError, suggest
-from opfit.evaluate.state import find_states
+from opfit.evaluate.state import States, find_states
 from opfit.formats.hub import resolve
 from opfit.formats.onnx.load import Model, declared_inputs, load
 from opfit.formats.onnx.pins import Pins, require_static
@@ -40,6 +40,10 @@ class Pinning(TypedDict, total=False):
     inputs: Any
     """Real inputs, which fix the shapes that are still open."""
     images: ImageOptions | None
+    input_format: str | None
+    """With "uint8-nhwc" the image input takes raw frames, and `images` moves into the model."""
+    signature: str | None
+    """Which of a TFLite file's signatures to read."""
 
 
 @overload
@@ -91,7 +95,7 @@ def check(
     loaded = load_pinned(model, **pinning)
     graph = loaded.graph
     name = model if isinstance(model, str) else loaded.source.name
-    states = dict(find_states(graph, state))
+    states = dict(states_of(loaded, state))
     if explain is not None:
         require_static(graph.inputs)
     is_pinned = all(value.static or value.dtype == OPAQUE for value in graph.inputs.values())
@@ -115,10 +119,22 @@ def check(
     return results if several else results[0]
 
 
+def states_of(model: Model, given: States | None) -> States:
+    """A file's own variables are state, whatever else is."""
+    return {**find_states(model.graph, given), **model.states}
+
+
+def images_for(model: Model, given: ImageOptions | None) -> ImageOptions | None:
+    """How a picture becomes the input of the model as it was loaded."""
+    if model.preprocessing is None:
+        return given
+    return ImageOptions((given or ImageOptions()).resize, layout="nhwc")
+
+
 def samples_for(model: Model, given: Any, images: ImageOptions | None) -> Samples:
     guarded = guarded_inputs(model.graph)
     names = [name for name, value in model.graph.inputs.items() if value in guarded]
-    return read_samples(given, model.graph.inputs, images, may_hold_nan=names)
+    return read_samples(given, model.graph.inputs, images_for(model, images), may_hold_nan=names)
 
 
 def _dry_run(

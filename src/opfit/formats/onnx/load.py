@@ -15,6 +15,7 @@ from opfit.formats.onnx.reader import Reader, Scope, require_node_count, standar
 from opfit.formats.onnx.shape_arithmetic import mark_shape_arithmetic
 from opfit.formats.onnx.source import FileVersion, ModelLike, Source, open_model
 from opfit.formats.onnx.tensors import EXPORT_AGAIN, TensorReader
+from opfit.formats.preprocessing import Preprocessing
 from opfit.ir.builder import Builder
 from opfit.ir.graph import OPAQUE, Array, Graph, Value
 from opfit.ir.schemas import OLDEST_OPSET, OPSET
@@ -34,6 +35,10 @@ class Model(Struct, frozen=True):
     notes: tuple[str, ...]
     """What the user should know about how the model was read."""
     versions: tuple[FileVersion, ...]
+    states: dict[str, str] = {}
+    """The outputs that the file itself carries into the next run, each with its input."""
+    preprocessing: Preprocessing | None = None
+    """What was put in front of the user's nodes, so that the graph takes raw frames."""
 
     def require_unchanged(self) -> None:
         for version in self.versions:
