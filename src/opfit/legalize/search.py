@@ -83,6 +83,7 @@ class Search(Rewriter):
         self._rewrites = by_operator(r for r in rewrites if r.phase != "canonicalize")
         self._worked: dict[Hashable, _Choice] = {}
         self._hopeless: dict[Hashable, set[Hashable]] = {}
+        self._refusals: dict[Hashable, list[Attempt]] = {}
         # The rest is about the root that is being lowered.
         self._root_op: str | None = None
         self._optional = False
@@ -107,10 +108,17 @@ class Search(Rewriter):
         self._optional = own is not None
         self.transaction.most_macs = macs(node) + (root.optional_macs if own else root.spare_macs)
         key = self._signature(node)
-        recorded = self._record_every_choice(node, own, key) if self._trace.follows(node) else {}
+        recorded: dict[str, Attempt] = {}
+        if self._trace.follows(node):
+            recorded = self._record_every_choice(node, own, key, self._trace.attempts)
         self._least_costs.clear()
         is_hopeless = key in self._hopeless and _operand_bounds(node) in self._hopeless[key]
         plan = None if is_hopeless else self._best(node, own, key)
+        if plan is None and not self._any_chain:
+            if not is_hopeless:  # Once for each kind of node, so that the report can say why.
+                self._refusals[key] = []
+                self._record_every_choice(node, own, key, self._refusals[key])
+            self._trace.refusals[node.name] = self._refusals[key]
         self.transaction.most_macs = math.inf
         if plan is None:
             self._hopeless.setdefault(key, set()).add(_operand_bounds(node))
@@ -233,14 +241,14 @@ class Search(Rewriter):
         return best
 
     def _record_every_choice(
-        self, node: Node, own: Quote | None, key: Hashable
+        self, node: Node, own: Quote | None, key: Hashable, into: list[Attempt]
     ) -> dict[str, Attempt]:
         """A dry run with no shortcut. It leaves no mark, so explaining never changes the result."""
         recorded: dict[str, Attempt] = {}
         worked, over_budget = dict(self._worked), self.transaction.went_over_budget
         self._worked.pop(key, None)
         self._least_costs.clear()
-        with self._trace.recording(self._trace.attempts):
+        with self._trace.recording(into):
             self._best(node, own, key, recorded)
         self._worked, self.transaction.went_over_budget = worked, over_budget
         return recorded

@@ -25,6 +25,8 @@ class Trace:
     attempts: list[Attempt] = field(default_factory=list)
     faults: dict[str, str] = field(default_factory=dict)
     """The rewrites that built a meaningless node, each with the error."""
+    refusals: dict[str, list[Attempt]] = field(default_factory=dict)
+    """What was tried for each node that no chain places, by name. Like nodes share one list."""
     _open: list[Attempt] | None = None
 
     @property

@@ -16,6 +16,14 @@ from opfit.results.placement import Device
 Reason: TypeAlias = Literal[
     "refused", "open shape", "dependency", "small stage", "fewer bytes", "slow engine"
 ]
+IN_WORDS: Mapping[Reason, str] = {
+    "refused": "The target refuses it.",
+    "open shape": "It works on something that has no fixed shape.",
+    "dependency": "It lies between host nodes, or at the host's end of the model.",
+    "small stage": "Its accelerator stage would have had under 1% of the work.",
+    "fewer bytes": "Fewer bytes cross the border with it on the host.",
+    "slow engine": "The host stage beside it runs it faster than the device's slow engine would.",
+}
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from opfit.analysis.work import NO_SIZES, Sizes, byte_count, is_counted, macs
 from opfit.ir.graph import Node, Value
 from opfit.ir.types import type_name
-from opfit.partition.stages import Stage
+from opfit.partition.stages import IN_WORDS, Stage
 from opfit.results.placement import NodeRecord, Placement, StageSummary
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ def summarize(
     assessments: Mapping[Node, Assessment],
     records: bool = True,
     sizes: Sizes = NO_SIZES,
+    host_reasons: Mapping[Node, str] | None = None,
 ) -> Placement:
     """Without `records`, the list of nodes is left empty, which is much quicker."""
     sized = [[sizes.node(node) for node in stage.nodes] for stage in stages]
@@ -57,12 +58,15 @@ def summarize(
         },
         border_bytes=None if None in borders else sum(filter(None, borders)),
         estimated=is_guess,
-        nodes=tuple(_records(stages, assessments, counts)) if records else (),
+        nodes=tuple(_records(stages, assessments, counts, host_reasons or {})) if records else (),
     )
 
 
 def _records(
-    stages: Sequence[Stage], assessments: Mapping[Node, Assessment], counts: list[list[int]]
+    stages: Sequence[Stage],
+    assessments: Mapping[Node, Assessment],
+    counts: list[list[int]],
+    host_reasons: Mapping[Node, str],
 ) -> list[NodeRecord]:
     positions: dict[Node, int] = {}
     records = []
@@ -71,7 +75,7 @@ def _records(
             if node in positions:
                 continue
             positions[node] = len(positions)
-            assessment = assessments.get(node)
+            assessment, reason = assessments.get(node), stage.reasons.get(node)
             sources = {positions[v.producer]: None for v in node.inputs if v and v.producer}
             records.append(
                 NodeRecord(
@@ -85,6 +89,8 @@ def _records(
                     signature=f"{_types(node.operands)} -> {_types(node.outputs)}",
                     origins=node.origin.nodes,
                     rewrites=node.origin.rewrites,
+                    tensor=stage.whole.names[node.y],
+                    host_reason=host_reasons.get(node, IN_WORDS[reason]) if reason else None,
                 )
             )
     return records

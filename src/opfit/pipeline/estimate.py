@@ -44,7 +44,7 @@ def estimate(
         error=device.error,
         weight_bytes=sum(map(timer.weight_bytes, accelerated)),
         peak_activation_bytes=max(map(timer.peak_bytes, accelerated), default=0),
-        layers=_slowest_first(parts) if records else (),
+        layers=_slowest_first(parts, whole) if records else (),
     )
 
 
@@ -57,7 +57,9 @@ def _is_static(graph: Graph) -> bool:
     return all(map(is_counted, graph.nodes))
 
 
-def _slowest_first(parts: Sequence[tuple[Node | None, str, float]]) -> tuple[LayerTime, ...]:
+def _slowest_first(
+    parts: Sequence[tuple[Node | None, str, float]], graph: Graph
+) -> tuple[LayerTime, ...]:
     times: dict[Node, float] = defaultdict(float)
     engines: dict[Node, str] = {}
     for node, engine, time in parts:
@@ -65,7 +67,10 @@ def _slowest_first(parts: Sequence[tuple[Node | None, str, float]]) -> tuple[Lay
             times[node] += time
             engines.setdefault(node, engine)
     ordered = sorted(times, key=times.__getitem__, reverse=True)
-    return tuple(LayerTime(n.name, n.op, engines[n], times[n] / _MILLISECOND) for n in ordered)
+    return tuple(
+        LayerTime(n.name, n.op, engines[n], times[n] / _MILLISECOND, graph.names[n.y])
+        for n in ordered
+    )
 
 
 class _Timer:

@@ -11,17 +11,11 @@ from opfit.formats.onnx.shape_arithmetic import sizes_by_data
 from opfit.ir.graph import OPAQUE, Graph, Node, Value
 from opfit.ir.views import view_of
 from opfit.partition.levels import SMALL_SHARE
-from opfit.partition.stages import Stage, partition
+from opfit.partition.stages import IN_WORDS, Stage, partition
 from opfit.pipeline.pass_manager import Context
 
 LEAST_SHARE = 0.01
 _ADAPTER = "It adapts a tensor at the border to a layout that the target takes."
-_CONSEQUENCES = {
-    "dependency": "It lies between host nodes, or at the host's end of the model.",
-    "small stage": "Its accelerator stage would have had under 1% of the work.",
-    "fewer bytes": "Fewer bytes cross the border with it on the host.",
-    "slow engine": "The host stage beside it runs it faster than the device's slow engine would.",
-}
 
 
 class PartitionedGraph(Struct, frozen=True):
@@ -60,7 +54,7 @@ def place(graph: Graph, context: Context) -> PartitionedGraph:
     stages = partition(graph, refusals, {node: gain for node, gain in savings.items() if gain})
     hosted = {node: reason for stage in stages for node, reason in stage.reasons.items()}
     reasons = {node: why for node, why in refusals.items() if node in hosted}
-    reasons |= {node: _CONSEQUENCES[why] for node, why in hosted.items() if node not in refusals}
+    reasons |= {node: IN_WORDS[why] for node, why in hosted.items() if node not in refusals}
     return PartitionedGraph(graph, stages, reasons)
 
 
@@ -68,7 +62,7 @@ def lowered_in_vain(placed: PartitionedGraph, before: Graph) -> dict[str, str]:
     """The user's nodes that were rewritten for the device, of which nothing belongs there."""
     earlier = {node.name: set(node.origin.rewrites) for node in before.nodes}
     small = (node for stage in inflated_stages(placed.stages, before) for node in stage.nodes)
-    hosted = placed.reasons | dict.fromkeys(small, _CONSEQUENCES["small stage"])
+    hosted = placed.reasons | dict.fromkeys(small, IN_WORDS["small stage"])
     rewritten: dict[str, str] = {}
     for node, why in hosted.items():
         if not view_of(node) and set(node.origin.rewrites) - earlier.get(node.name, set()):

@@ -15,7 +15,7 @@ GUIDE = "See docs/writing-a-target.md."
 _MAX_BYTES = 2**22
 
 
-def read_table(path: Path) -> Table:
+def read_table(path: Path, guide: str = GUIDE) -> Table:
     """A TOML file, with or without the byte order mark that Windows editors add."""
     try:
         with path.open("rb") as file:
@@ -23,14 +23,14 @@ def read_table(path: Path) -> Table:
     except OSError as error:
         raise OpfitError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from None
     if len(raw) > _MAX_BYTES:
-        raise OpfitError(f"{path} is too large for a target file.", "Check the path.")
+        raise OpfitError(f"{path} is too large for a file of settings.", "Check the path.")
     try:
         return tomllib.loads(raw.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise OpfitError(f"{path}: line {line} is not UTF-8 text.", "Save it as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise OpfitError(f"{path} is not valid TOML: {error}.", GUIDE) from None
+        raise OpfitError(f"{path} is not valid TOML: {error}.", guide) from None
 
 
 def mistake(path: Path, key: str, problem: str, next_step: str) -> OpfitError:
