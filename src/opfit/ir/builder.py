@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from opfit.ir import views
-from opfit.ir.constant_folding import derived, fold
-from opfit.ir.graph import FLOAT32, Array, DType, Graph, Node, Origin, Value
+from opfit.ir.constant_folding import fold
+from opfit.ir.graph import FLOAT32, Array, DType, Graph, Node, Origin, Value, derived
 from opfit.ir.shape_inference import ShapeError, infer
 from opfit.ir.types import code_of
 

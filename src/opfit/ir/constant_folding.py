@@ -16,8 +16,9 @@ import onnx
 from opfit import limits
 from opfit.errors import OpfitError
 from opfit.ir import params
-from opfit.ir.graph import OPAQUE, Array, Constant, Node, Value
+from opfit.ir.graph import OPAQUE, Array, Node, Value, derived
 from opfit.ir.opsets import FLATTENS
+from opfit.ir.quantized_weights import dequantize, moved_weights
 from opfit.ir.schemas import RANDOM, RESHAPES, schema
 from opfit.ir.serialize import lowest_opset, single_node_model
 from opfit.session import RunError, Session
@@ -42,19 +43,6 @@ def _divide(_: Node, a: Array, b: Array) -> Any:
 def _fill(node: Node) -> Array:
     given = node["value"]
     return onnx.numpy_helper.to_array(given.t).reshape(()) if given else np.zeros((), np.float32)
-
-
-def _dequantize(node: Node, codes: Array, scale: Array, zero: Array | None = None) -> Any:
-    def spread(parameter: Array) -> Any:
-        parameter = parameter.astype(np.float32)
-        if parameter.size == 1:
-            return parameter.reshape(())
-        axis = params.axis(node)
-        if node["block_size"]:
-            return parameter.take(np.arange(codes.shape[axis]) // node["block_size"], axis)
-        return parameter.reshape(-1, *[1] * (codes.ndim - 1 - axis))
-
-    return (codes.astype(np.float32) - (0 if zero is None else spread(zero))) * spread(scale)
 
 
 def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -106,7 +94,9 @@ def fold(node: Node) -> list[Value] | None:
         return _fold_now(node)
     if growth(node) > limits.MAX_FOLDED_BYTES:
         return None
-    kernel = _dequantize if node.op == "DequantizeLinear" else MOVES.get(node.op)
+    if operands and (moved := moved_weights(node)):
+        return moved
+    kernel = dequantize if node.op == "DequantizeLinear" else MOVES.get(node.op)
     if kernel is None and all(v.dtype.kind in "fiub" for v in (*operands, node.y)):
         kernel = _ARITHMETIC.get(node.op)
     if node.op == "Pad" and node["mode"] == "constant" and min(node["pads"], default=-1) >= 0:
@@ -114,19 +104,6 @@ def fold(node: Node) -> list[Value] | None:
     if kernel is None:
         return _fold_now(node)
     return [derived(node.y, operands, partial(_apply, kernel, node))]
-
-
-def derived(like: Value, operands: list[Value], compute: Callable[..., Array]) -> Value:
-    """A constant of the given type and shape that is computed from other constants on demand."""
-    depth = 1 + max((value.constant.depth for value in operands if value.constant), default=0)
-    constant = Constant(lambda: compute(*(value.data for value in operands)), depth)
-    return Value(like.dtype, like.dims, like.name, constant)
-
-
-def quantized_weights(node: Node) -> Value:
-    """The output of a DequantizeLinear of constants: a constant that still knows its codes."""
-    node.y.constant = derived(node.y, node.operands, partial(_apply, _dequantize, node)).constant
-    return node.y
 
 
 def growth(node: Node) -> int:

@@ -163,11 +163,20 @@ class Value:
         return f"{'#' if self.constant else '%'}{self.name}:{self.dtype}{dims}"
 
 
+def derived(like: Value, operands: list[Value], compute: Callable[..., Array]) -> Value:
+    """A constant of the given type and shape that is computed from other constants on demand."""
+    depth = 1 + max((value.constant.depth for value in operands if value.constant), default=0)
+    constant = Constant(lambda: compute(*(value.data for value in operands)), depth)
+    return Value(like.dtype, like.dims, like.name, constant)
+
+
 class Origin(Struct, frozen=True):
     """Where a node came from: the user's nodes, by name, and the rewrites applied since."""
 
     nodes: tuple[str, ...] = ()
     rewrites: tuple[str, ...] = ()
+    op: str | None = None
+    """The operator as a file of another format names it, until the node is rewritten."""
 
     def merged(self, other: Origin) -> Origin:
         return Origin(_union(self.nodes, other.nodes), _union(self.rewrites, other.rewrites))
@@ -270,6 +279,11 @@ class Node:
     def name(self) -> str:
         """The name of the user's node that this is, or that it first came from."""
         return self.origin.nodes[0] if self.origin.nodes else self.op
+
+    @property
+    def written_op(self) -> str:
+        """The operator as the user's file names it."""
+        return self.origin.op or (self.written_as[0] if self.written_as else self.op)
 
     @property
     def explicit_inputs(self) -> tuple[Value | None, ...]:

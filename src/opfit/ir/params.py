@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 from opfit.ir.graph import Body, Node, Value
@@ -69,6 +70,16 @@ def slices(node: Node) -> dict[int, range]:
         for given, (start, end, step) in zip(node["axes"] or range(count), bounds)
     }
     return {index: taken[index] for index in sorted(taken) if taken[index] != range(shape[index])}
+
+
+def parts(node: Node) -> list[list[range]]:
+    """For each output of a Slice or a Split, the indices that it takes on every axis."""
+    if node.op == "Slice":
+        cuts = [slices(node)]
+    else:
+        ends = accumulate((y.shape[axis(node)] for y in node.outputs), initial=0)
+        cuts = [{axis(node): range(start, end)} for start, end in pairwise(ends)]
+    return [[cut.get(i, range(size)) for i, size in enumerate(node.x.shape)] for cut in cuts]
 
 
 def pad_widths(node: Node) -> list[tuple[int, int]]:

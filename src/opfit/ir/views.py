@@ -106,6 +106,11 @@ class View(NamedTuple):
         order = sorted(range(len(read)), key=lambda index: -self.digits[index].stride)
         return View.of([read[index] for index in order], source_shape)
 
+    def axis_from(self, source_shape: Shape, axis: int) -> int | None:
+        """The axis that one of the source's becomes, unless it is cut up or merged with another."""
+        own, groups = [contiguous_digits(source_shape)[axis]], self.grouped(self.shape) or []
+        return groups.index(own) if own in groups else None
+
     def factored(self) -> tuple[Shape, tuple[int, ...]]:
         """The shortest shape, and its permutation, that give this order."""
         stored = sorted(self.digits, key=lambda digit: -digit.stride)

@@ -23,7 +23,6 @@ from opfit.formats.onnx.toposort import BROKEN_GRAPH, in_order
 from opfit.formats.onnx.upgrade import Draft, upgrade
 from opfit.formats.onnx.validity import require_form, require_sense
 from opfit.ir.builder import Builder
-from opfit.ir.constant_folding import quantized_weights
 from opfit.ir.graph import (
     BOOL,
     FLOAT32,
@@ -36,6 +35,7 @@ from opfit.ir.graph import (
     Value,
 )
 from opfit.ir.opsets import NotInOpset
+from opfit.ir.quantized_weights import quantized_weights
 from opfit.ir.schemas import plain_attribute, schema
 from opfit.ir.shape_inference import infer
 

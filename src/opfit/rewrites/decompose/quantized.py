@@ -7,13 +7,24 @@ import numpy as np
 from opfit.analysis.qdq import paired_quantizer
 from opfit.ir import params
 from opfit.ir.builder import Builder
-from opfit.ir.constant_folding import quantized_weights
 from opfit.ir.graph import FLOAT32, Node, Value
-from opfit.ir.views import View, contiguous_digits, trace
-from opfit.rewrites.base import Declined, Rewriter, known, require, rewrite
+from opfit.ir.quantized_weights import quantized_weights
+from opfit.ir.quantized_weights import view_of_quantized as view_of_quantized
+from opfit.ir.schemas import MOVERS
+from opfit.ir.views import trace
+from opfit.rewrites.base import Declined, Replacement, Rewriter, known, require, rewrite
 
 _SCALES = "#s=0.05 uint8 #z=128 "
 _PAIR = "x[2,3] " + _SCALES + "| q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z)"
+_CODES = "x[1,2,4,4] " + _SCALES + "| q = QuantizeLinear(x, s, z) "
+_PICKERS = frozenset(
+    {
+        *("Clip", "Concat", "DepthToSpace", "Expand", "Gather", "GlobalMaxPool", "Max", "MaxPool"),
+        *("Min", "Pad", "ReduceMax", "ReduceMin", "Resize", "Slice", "SpaceToDepth", "Split"),
+        *("Tile", "Transpose"),
+    }
+)
+_OUTPUT_SCALES = {"QuantizeLinear": 1, "QLinearConv": 6, "QLinearMatMul": 6}
 
 
 def dequantized(b: Builder, codes: Value, scale: Value, zero: Value | None, axis: int) -> Value:
@@ -22,25 +33,6 @@ def dequantized(b: Builder, codes: Value, scale: Value, zero: Value | None, axis
     attrs = {"axis": axis} if scale.size > 1 else {}
     node = Node("DequantizeLinear", inputs, attrs, [Value(scale.dtype, codes.dims)], b.origin)
     return b.place(node)[0] if node.activations else quantized_weights(node)
-
-
-def view_of_quantized(x: Value, view: View) -> Value | None:
-    """A view of quantized weights that is quantized in turn, where the scales' axis survives."""
-    node = x.producer
-    if node is None or node["block_size"]:
-        return None
-    if view == View.contiguous(x.shape):
-        return x
-    b = Builder()
-    b.origin = node.origin
-    codes, scale, zero, axis = node.x, node.operands[1], node.input(2), 0
-    if scale.size > 1:
-        scaled = contiguous_digits(x.shape)[params.axis(node)]
-        groups = view.grouped(view.shape) or []
-        if [scaled] not in groups:
-            return None
-        axis = groups.index([scaled])
-    return dequantized(b, b.view(codes, view), scale, zero, axis)
 
 
 def _along(axis: int, parameter: Value, x: Value) -> list[int]:
@@ -112,22 +104,47 @@ def qlinear_as_qdq(b: Rewriter, node: Node) -> Value:
 
 
 @rewrite(
-    ("Expand", "Gather", "GlobalMaxPool", "MaxPool", "Transpose"),
+    _PICKERS,
     phase="open",
     exactness="exact",
     examples=[
-        "x[1,2,4,4] " + _SCALES + "| q = QuantizeLinear(x, s, z) y = MaxPool<kernel_shape=[2,2]>(q)"
+        _CODES + "y = MaxPool<kernel_shape=[2,2]>(q)",
+        _CODES + "y = Pad<pads=[0,0,1,1,0,0,1,1], constant_value=7>(q)",
+        _CODES + "r = Flatten(q) y, w = Split<axis=1, split=[12,20]>(r)",
+        _CODES + "t = Transpose(q) r = Reshape<shape=[1,2,4,4]>(t) y = Concat<axis=1>(q, r)",
+        _CODES + "y = Clip<min=120, max=140>(q)",
+        _CODES + "y = Resize<scales=[1.0,1.0,2.0,2.0]>(q)",
     ],
 )
-def pick_between_quantizers(b: Rewriter, node: Node) -> Value:
+def pick_between_quantizers(b: Rewriter, node: Node) -> Replacement:
     """An operator that picks among codes picks among their values, between a pair of quantizers."""
-    source = trace(node.x)[0].made_by("QuantizeLinear", "QLinearConv", "QLinearMatMul")
-    if source is None or len(source.operands) < 3 or node.outputs[1:]:
+    scale, zero = _encoding_of_codes(node.x)
+    require(all(y.dtype == node.x.dtype for y in node.outputs), "it also gives indices")
+    require(node.op != "Resize" or node["mode"] == "nearest", "it interpolates")
+    attrs = {"constant_value": 0, **node.attrs} if node.op == "Pad" else node.attrs
+    values = {
+        name: (attrs[name] - zero.data.item()) * scale.data.item()
+        for name in ("constant_value", "min", "max")
+        if name in attrs
+    }
+    data = node.operands if node.op in ("Concat", "Max", "Min") else [node.x]
+    inputs = [dequantized(b, x, scale, zero, 0) if x in data else x for x in node.operands]
+    return [b.op("QuantizeLinear", y, scale, zero) for y in b.like(node, *inputs, **values)]
+
+
+def _encoding_of_codes(codes: Value) -> tuple[Value, Value]:
+    """The scale and the zero point with which some codes were made, before they were moved."""
+    require(codes.dtype.kind in "iu", "its input is no tensor of codes")
+    source = codes.producer
+    while source and source.op in _PICKERS | MOVERS:
+        source = source.x.producer
+    if source is None or source.op not in _OUTPUT_SCALES:
         raise Declined("its input does not come from a quantizer")
-    scale, zero = source.operands[1:3] if source.op == "QuantizeLinear" else source.operands[6:8]
-    require(scale.dtype == FLOAT32 and (scale.scalar or 0) > 0, "it has no single, fixed scale")
-    (picked,) = b.like(node, dequantized(b, node.x, scale, zero, 0), *node.inputs[1:])
-    return b.op("QuantizeLinear", picked, scale, zero)
+    scale, zero = (source.input(_OUTPUT_SCALES[source.op] + offset) for offset in (0, 1))
+    zero = zero or Value.of(np.zeros((), codes.dtype))
+    if not (scale and scale.dtype == FLOAT32 and (scale.scalar or 0) > 0 and zero.constant):
+        raise Declined("it has no single, fixed scale")
+    return scale, zero
 
 
 @rewrite(
