@@ -17,7 +17,6 @@ from opfit.ir.opsets import FLATTENS
 from opfit.ir.serialize import COMMON_OPSET, lowest_opset
 from opfit.pipeline.driver import Compiled, Job
 from opfit.pipeline.passes import PASSES
-from opfit.report.html import write_report
 from opfit.results.fit import FitResult
 from opfit.samples.images import ImageOptions
 
@@ -48,9 +47,7 @@ def write_folder(
         images=images if is_single else None,
     )
     warnings = write_handoff(package, verifier.computed if verifier and not samples else {})
-    result = replace(result, warnings=(*result.warnings, *warnings))
-    write_report(result, path / "report.html")
-    return result
+    return replace(result, warnings=(*result.warnings, *warnings))
 
 
 def require_dump_folder(folder: Path, output: Path) -> None:

@@ -19,6 +19,8 @@ def pinning(options: Namespace) -> Pinning:
         values=_by_name("--value", options.value),
         inputs=options.inputs,
         images=images(options),
+        input_format=getattr(options, "input_format", None),
+        signature=getattr(options, "signature", None),
     )
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
+from opfit import shell
 from opfit.analysis.work import Sizes
 from opfit.formats.onnx.load import Model
 from opfit.ir.graph import Node
@@ -38,12 +38,19 @@ def fit_result(
     states: Mapping[str, str],
 ) -> FitResult:
     checker, placed = compiled.context.target.checker, compiled.placed
-    before = Diagnostics(model.graph, checker).result(name, model.node_count, None, sizes)
+    before = Diagnostics(model.graph, checker).result(
+        name, model.node_count, None, sizes, cures=summary.cures(compiled, model.graph)
+    )
     after = Diagnostics(placed.graph, checker).result(
-        name, len(placed.graph.nodes), placed.stages, sizes, promoted=_promoted(compiled)
+        name,
+        len(placed.graph.nodes),
+        placed.stages,
+        sizes,
+        promoted=_promoted(compiled),
+        host_reasons=placed.reasons,
     )
     before, after = (msgspec.structs.replace(each, states=dict(states)) for each in (before, after))
-    failure = _failure(compiled, after.placement, f"opfit check {shlex.quote(name)}")
+    failure = _failure(compiled, after.placement, f"opfit check {shell.quote(name)}")
     fits = not failure and _fits(before.placement, after.placement)
     return FitResult(
         model=name,
@@ -147,7 +154,7 @@ def _under_the_floor(report: Quantization, is_quantized: bool) -> tuple[str, str
     if (low + high) / 2 >= report.min_sqnr and report.held_out_samples < MOST_CERTIFYING:
         option = "--calibration" if report.calibration_samples else "--inputs"
         return f"{cause}: too few to be sure of {floor}.", f"Run again with more {option} samples."
-    remedies = [f"--host {shlex.quote(layer.name)}" for layer in report.blamed[:1]]
+    remedies = [f"--host {shell.quote(layer.name)}" for layer in report.blamed[:1]]
     remedies += ["real --inputs"] * report.on_probes + ["--calibration"] * (not is_quantized)
     return (
         f"{cause}, under {floor}.",

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
 from opfit.results.check import CheckResult
+from opfit.results.display import Rendered
 from opfit.results.explanation import Explanation
 from opfit.results.quantization import Quantization
 from opfit.results.verification import Verification
@@ -30,6 +31,7 @@ class HostNodes(Struct, frozen=True):
     reason: str
     ops: tuple[str, ...]
     nodes: tuple[str, ...]
+    """A name for each. The parts of one of the user's nodes share its name."""
 
 
 class PassRecord(Struct, frozen=True):
@@ -40,7 +42,7 @@ class PassRecord(Struct, frozen=True):
     """In the graph that it left."""
 
 
-class FitResult(Struct, frozen=True):
+class FitResult(Rendered, frozen=True):
     model: str
     target: str
     precision: str
@@ -78,3 +80,10 @@ class FitResult(Struct, frozen=True):
     """Of the node that `explain` named."""
     kept: tuple[str, ...]
     """The user's own files in the folder that this one replaced, where they now lie."""
+    failed_gates: tuple[str, ...] = ()
+    options: dict[str, Any] = {}
+    """As the folder's config file has them."""
+    sha256: dict[str, str] = {}
+    """Of the model's file and its files of weights, by name."""
+    report: str | None = None
+    """The page that was written. A fit that misses the accuracy floor leaves one too."""

@@ -55,17 +55,17 @@ class Samples(Sequence[Sample]):
     ) -> None:
         self.files = files
         self._read = read
-        self._indices = indices
+        self.indices = indices
         self.shapes = shapes
         self.stacked = stacked
         """Whether they were given as a collection, even of one, and not as a single sample."""
 
     def picked(self, positions: Iterable[int]) -> Samples:
-        indices = [self._indices[position] for position in positions]
+        indices = [self.indices[position] for position in positions]
         return Samples(self._read, indices, self.shapes, self.stacked)
 
     def __len__(self) -> int:
-        return len(self._indices)
+        return len(self.indices)
 
     @overload
     def __getitem__(self, index: int) -> Sample: ...
@@ -73,8 +73,8 @@ class Samples(Sequence[Sample]):
     def __getitem__(self, index: slice) -> Samples: ...
     def __getitem__(self, index: int | slice) -> Sample | Samples:
         if isinstance(index, slice):
-            return Samples(self._read, self._indices[index], self.shapes, self.stacked)
-        return self._read(self._indices[index])
+            return Samples(self._read, self.indices[index], self.shapes, self.stacked)
+        return self._read(self.indices[index])
 
 
 def read_samples(

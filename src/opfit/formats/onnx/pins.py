@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from msgspec import Struct
 
+from opfit import shell
 from opfit.errors import OpfitError, suggest
 from opfit.ir.graph import OPAQUE, Dim, Value
 
@@ -61,12 +61,12 @@ def require_static(inputs: Mapping[str, Value]) -> None:
     for name, value in unpinned.items():
         if value.dims is None:
             causes.append(f"{name!r} has no declared shape")
-            flags.append(f"--shape {shlex.quote(f'{name}=SIZE,SIZE,...')}")
+            flags.append(f"--shape {shell.quote(f'{name}=SIZE,SIZE,...')}")
             continue
         shown = ", ".join("?" if dim is None else str(dim) for dim in value.dims)
         causes.append(f"{name!r} has the open shape [{shown}]")
         wanted = ",".join(str(dim) if isinstance(dim, int) else "SIZE" for dim in value.dims)
-        flags.append(f"--shape {shlex.quote(f'{name}={wanted}')}")
+        flags.append(f"--shape {shell.quote(f'{name}={wanted}')}")
     raise OpfitError(
         f"Accelerators need fixed sizes, but input {'; '.join(causes)}.",
         f"Add {' '.join(flags)} with your sizes, or --dim NAME=SIZE, or --inputs SAMPLES.",
