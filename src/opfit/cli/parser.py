@@ -10,7 +10,7 @@ import opfit
 from opfit.cli import values
 from opfit.cli.usage import Parser
 
-_MODEL_HELP = "an .onnx file, or hf://OWNER/NAME/FILE"
+_MODEL_HELP = "an .onnx or .tflite file, or hf://OWNER/NAME/FILE"
 _EPILOG = """\
 start with:
   opfit check model.onnx          compare all targets
@@ -212,10 +212,12 @@ def _pins(parser: Parser) -> None:
     _many(parser, "--dim", "NAME=1", "pin a named dimension", values.dim)
     _many(parser, "--value", "NAME=16000", "turn an input into a constant", values.value)
     _many(parser, "--state", "OUT=IN", "this output feeds that input; or none", values.state)
+    parser.add("--signature", metavar="NAME", help="of a TFLite file that has several")
     parser.add(
         "--inputs", type=Path, metavar="X", help="real inputs: .npz, .npy, or a folder of those"
     )
     _images(parser)
+    _choice(parser, "--input-format", ("uint8-nhwc",), "take raw frames, and do all that inside")
 
 
 def _images(parser: Parser) -> None:
