@@ -8,9 +8,10 @@ from pathlib import Path
 from msgspec.structs import asdict, replace
 
 from opfit.folder.config import write_config
+from opfit.folder.record import RESULT
 from opfit.formats.onnx.load import Model
 from opfit.report.html import is_report, write_report
-from opfit.report.json import RESULT, FitReport, to_json
+from opfit.report.json import FitReport, to_json
 from opfit.results.fit import FitResult
 
 _REPORT = "report.html"

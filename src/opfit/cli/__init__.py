@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import signal
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 from importlib import import_module
 
@@ -12,6 +13,7 @@ from opfit.cli.console import Console, discard_output
 from opfit.cli.failures import BAD_INPUT, explain
 from opfit.cli.parser import build_parser
 from opfit.cli.status import Status
+from opfit.errors import OpfitError
 
 _OBJECTS_PER_COLLECTION = 500_000
 
@@ -31,10 +33,7 @@ def main() -> int:
 def execute(argv: Sequence[str]) -> int:
     """Run one command line, and return its exit status."""
     try:
-        options = build_parser().parse(argv)
-        command = import_module(f"opfit.cli.commands.{options.command}")
-        with Console(options.format) as console:
-            return int(command.execute(options, console))
+        return _dispatch(build_parser().parse(argv))
     except KeyboardInterrupt:
         return Status.INTERRUPTED
     except BrokenPipeError:
@@ -48,3 +47,12 @@ def execute(argv: Sequence[str]) -> int:
             sys.excepthook(type(error), error, error.__traceback__)
         Console().warn(explain(error, argv))
         return Status.BUG
+
+
+def _dispatch(options: Namespace) -> int:
+    command = import_module(f"opfit.cli.commands.{options.command}")
+    try:
+        with Console(options.format) as console:
+            return int(command.execute(options, console))
+    except OpfitError as error:
+        raise options.settings.blame(error) if options.settings else error from None

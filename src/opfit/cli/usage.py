@@ -6,6 +6,7 @@ import re
 from argparse import Action, ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn
 
 from opfit.errors import OpfitError, suggest
@@ -25,6 +26,8 @@ class Parser(ArgumentParser):
         self.commands: Mapping[str, Parser] = {}
         self.options: dict[str, Action] = {}
         self.positionals: list[Action] = []
+        self.repeatable: set[str] = set()
+        """The arguments whose values are collected in a list."""
         self._add: Callable[..., Action] = self.add_argument
         self.add("-h", "--help", action="help", help="show this help and exit")
 
@@ -38,6 +41,8 @@ class Parser(ArgumentParser):
         action = self._add(*names, **settings)
         self.options |= dict.fromkeys(action.option_strings, action)
         self.positionals += [action] * (not action.option_strings)
+        if settings.get("action") == "append" or action.nargs == "+":
+            self.repeatable.add(action.dest)
 
     def parse(self, argv: Sequence[str]) -> Namespace:
         """Options and positional arguments may come in any order after the command."""
@@ -47,9 +52,14 @@ class Parser(ArgumentParser):
         if name not in self.commands:
             raise OpfitError(f"There is no command {name!r}.", suggest(name, self.commands))
         command = self.commands[name]
-        return command.parse_intermixed_args(
-            command._checked(words), Namespace(command=name, argv=argv)
-        )
+        words, options = command._checked(words), Namespace(command=name, argv=argv, settings=None)
+        if "--config" not in command.options or (path := _config_file(words)) is None:
+            return command.parse_intermixed_args(words, options)
+        from opfit.cli.config import Config  # Late: few runs need it.
+
+        takers = [each for each in self.commands.values() if "--config" in each.options]
+        options.settings = settings = Config(path, command, takers)
+        return settings.parse(command, words, options)
 
     def error(self, message: str) -> NoReturn:
         message = message.removeprefix("argument ").replace(_REQUIRED, "missing")
@@ -71,6 +81,16 @@ class Parser(ArgumentParser):
             else:
                 checked.append(word)
         return checked
+
+
+def _config_file(words: Sequence[str]) -> Path | None:
+    """Found first, since the file may give what the command requires."""
+    finder = Parser("opfit")
+    finder.add("--config", type=Path, action="append", default=[])
+    paths = finder.parse_known_args([w for w in words if w not in ("-h", "--help")])[0].config
+    if len(paths) > 1:
+        raise OpfitError("--config is given twice.", "Put the options in one file.")
+    return paths[0] if paths else None
 
 
 def _choose(what: str, choices: Sequence[str], given: str) -> str:

@@ -10,15 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from opfit.samples.images import ImageOptions
-
 NAME = "opfit.toml"
 IN_MEMORY = "<given in Python>"
 """Stands for what no file holds. A refit then asks for it, and never goes on without it."""
 
-_FILES = ("model", "target", "inputs", "calibration", "labels", "tokenizer")
+FILES = ("model", "target", "inputs", "calibration", "labels", "tokenizer")
 _BY_NAME = {"shapes": "shape", "dims": "dim", "values": "value", "state": "state"}
 _NOT_RECORDED = ("output", "explain", "dump_passes", "progress")
 _ONLY_IN_PYTHON = ("metric", "rewrites")
@@ -27,13 +23,13 @@ _ONLY_IN_PYTHON = ("metric", "rewrites")
 def as_options(keywords: Mapping[str, Any], directory: Path) -> dict[str, Any]:
     """The keywords of `fit` under the names of its options, with paths relative to `directory`."""
     given = {**keywords, **keywords.get("pinning", {}), "no_verify": not keywords["verify"]}
-    if isinstance(images := given.get("images"), ImageOptions):
+    if images := given.get("images"):
         given |= dataclasses.asdict(images)
     options: dict[str, Any] = {}
     for name, value in given.items():
         if value is None or name in (*_NOT_RECORDED, "pinning", "images", "verify"):
             continue
-        if name in _FILES:
+        if name in FILES:
             value = _file(name, value, directory)
         elif name in _BY_NAME:
             value = list(_pairs(name, value)) or ["none"] * (name == "state")
@@ -42,7 +38,7 @@ def as_options(keywords: Mapping[str, Any], directory: Path) -> dict[str, Any]:
         elif isinstance(value, set | frozenset):
             value = sorted(value)
         else:
-            value = np.asarray(value).tolist()
+            value = _plain(value)
         if value is not False and value != []:
             options[_BY_NAME.get(name, name).replace("_", "-")] = value
     return options
@@ -81,11 +77,18 @@ def _pairs(name: str, given: Mapping[str, Any]) -> Iterator[str]:
         if name == "state":
             yield f"{key}={value}"
         elif name == "values":
-            yield f"{key}={json.dumps(np.asarray(value).tolist())}"
+            yield f"{key}={json.dumps(_plain(value))}"
         else:
-            several = name == "shapes" and any(np.ndim(each) for each in value)
-            for sizes in value if several else [value]:
-                yield f"{key}={','.join(map(str, np.ravel(sizes)))}"
+            sizes = _plain(value) if isinstance(_plain(value), list) else [value]
+            for each in sizes if any(isinstance(size, list) for size in sizes) else [sizes]:
+                yield f"{key}={','.join(map(str, each))}"
+
+
+def _plain(value: Any) -> Any:
+    """Arrays and tuples as lists."""
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _toml(value: object) -> str:

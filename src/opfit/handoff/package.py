@@ -50,6 +50,13 @@ class Package:
     reference: Feeds | None
     images: ImageOptions | None = None
     """How pictures become the model's one input, if it takes pictures."""
+    name: str = ""
+    """The variant or part, where a folder has several. `folder` is then vendor/NAME."""
+
+    @property
+    def root(self) -> str:
+        """The way from here to the folder that holds the plan."""
+        return "../.." if self.name else ".."
 
     @property
     def accelerated(self) -> list[int]:
@@ -68,7 +75,7 @@ class Package:
     def model(self, index: int, graph: Graph) -> str:
         """The path of a file that holds a stage: the one in stages/, where that will do."""
         if not self.quantized and has_plain_names(self.stages[index].graph):
-            return f"../stages/{self.files[index].name}"
+            return f"{self.root}/stages/{self.files[index].name}"
         return self.save(f"stage-{index}/model.onnx", graph)
 
     def joined_model(self, graph: Graph, on_host: Collection[Node]) -> tuple[str, list[str]]:
@@ -77,9 +84,12 @@ class Package:
         names = node_names(named)
         listed = [names[new] for old, new in zip(graph.nodes, named.nodes) if old in on_host]
         is_written = named is self.stages[0].whole
-        return "../model.onnx" if is_written else self.save("model.onnx", named), listed
+        written = f"{self.root}/{self.name or 'model'}.onnx"
+        return written if is_written else self.save("model.onnx", named), listed
 
     def save(self, name: str, graph: Graph) -> str:
+        if self.name:  # Side by side, so that variants can share a file of weights.
+            name = f"../{self.name}-{name.replace('/', '-')}"
         save_quantized(graph, self.path(name), self.checker.target)
         return name
 

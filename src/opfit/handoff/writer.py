@@ -12,7 +12,7 @@ from opfit.runtime.runner import Runner
 from opfit.samples.writing import write_npz
 from opfit.session import RunError
 
-_NO_VENDOR = Instructions("Give the accelerator stages in ../stages/ to the vendor's compiler.")
+_NO_VENDOR = "Give the accelerator stages in {}/stages/ to the vendor's compiler."
 _COMPARING = """## Comparing a board's results
 
 reference/inputs.npz is one input. outputs.npz has what each stage gives for it in float, and
@@ -28,7 +28,7 @@ def write_handoff(package: Package, computed: Feeds) -> Sequence[str]:
     """`computed` is what the float stages make of the reference input. Gives any warnings."""
     checker = package.checker
     has_references = _write_references(package, computed)
-    instructions = _NO_VENDOR
+    instructions = Instructions(_NO_VENDOR.format(package.root))
     if checker.target.handoff:
         vendor = importlib.import_module(f"opfit.handoff.{checker.target.handoff}")
         instructions = vendor.write(package)
@@ -37,7 +37,9 @@ def write_handoff(package: Package, computed: Feeds) -> Sequence[str]:
     if commands := instructions.commands:
         script = package.write_script("next.sh", commands)
         readme += ["", f"Run `sh {script}`, or paste this here:", "", "```sh", *commands, "```"]
-    package.write_lines("README.md", readme + ["", _COMPARING] * has_references)
+    package.write_lines(
+        "README.md", readme + ["", _COMPARING] * (has_references and not package.name)
+    )
     return instructions.warnings
 
 

@@ -77,26 +77,25 @@ class Diagnostics:
             stages = partition(self._graph, refused)
         counts = Counter(found.verdict for found in assessments.values())
         inputs = self._graph.inputs.items()
+        curable = (node for node in self._flagged if node.static and node not in self._owners)
+        chains = {node: cures.chains.get(node.name, ()) for node in curable} if cures else {}
         return CheckResult(
             model=name,
             target=self._checker.target.name,
             precision=self._checker.precision,
             node_count=node_count,
             open_inputs={key: x.dims for key, x in inputs if x.dtype != OPAQUE and not x.static},
-            placement=summarize(stages, assessments, records, sizes),
+            placement=summarize(stages, assessments, records, sizes, host_reasons),
             verdicts={verdict: counts[verdict] for verdict in WORST_FIRST if verdict in counts},
-            causes=self._causes(cures),
-            findings=tuple(self._finding(node, cures) for node in self._flagged),
+            causes=self._causes(chains),
+            findings=tuple(map(self._finding, self._flagged)),
             notes=tuple({note: None for found in assessments.values() for note in found.notes}),
             estimate=estimate(stages, self._checker, sizes, records, promoted),
+            cures={node.name: chain for node, chain in chains.items()},
             dead_ends=cures.dead_ends if cures else (),
         )
 
-    def _chain(self, node: Node, cures: Cures | None) -> tuple[str, ...] | None:
-        is_curable = node.static and node not in self._owners
-        return cures.chains.get(node.name, ()) if cures and is_curable else None
-
-    def _finding(self, node: Node, cures: Cures | None) -> Finding:
+    def _finding(self, node: Node) -> Finding:
         found, owner = self._assessments[node], self._owners.get(node)
         rules = [
             BrokenRule(v.code, v.rule, v.seen, v.verdict, v.source, v.basis)
@@ -111,10 +110,9 @@ class Diagnostics:
             vendor_op=found.vendor_op,
             engine=found.engine,
             inside=owner.name if owner else None,
-            cures=self._chain(node, cures),
         )
 
-    def _causes(self, cures: Cures | None) -> tuple[Cause, ...]:
+    def _causes(self, cures: Mapping[Node, tuple[str, ...]]) -> tuple[Cause, ...]:
         groups: dict[Hashable, list[tuple[int, Violation]]] = {}
         for position, node in enumerate(self._flagged):
             for each in self._assessments[node].violations:
@@ -126,11 +124,13 @@ class Diagnostics:
         )
         return tuple(self._cause(group, cures) for group in ordered)
 
-    def _cause(self, group: list[tuple[int, Violation]], cures: Cures | None) -> Cause:
+    def _cause(
+        self, group: list[tuple[int, Violation]], cures: Mapping[Node, tuple[str, ...]]
+    ) -> Cause:
         first, positions = group[0][1], dict(group)
         nodes = [self._flagged[position] for position in positions]
         sought = nodes if first.verdict != "unknown" and not first.leave else []
-        chains = {n: chain for n in sought if (chain := self._chain(n, cures)) is not None}
+        chains = {node: cures[node] for node in sought if node in cures}
         commonest = Counter(name for chain in chains.values() for name in chain)
         return Cause(
             code=first.code,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from opfit.ir.graph import Graph, Node, Value
 from opfit.ir.views import view_of
@@ -10,7 +10,7 @@ from opfit.pipeline.diagnostics import Cures
 from opfit.pipeline.driver import Compiled
 from opfit.pipeline.pass_manager import Build
 from opfit.pipeline.passes import rewrites_and_passes
-from opfit.results.explanation import Explanation
+from opfit.results.explanation import Attempt, DeadEnd, Explanation
 from opfit.results.fit import AppliedRewrite, HostNodes
 from opfit.rewrites.layout.propagation import lay_out_views
 
@@ -68,7 +68,17 @@ def cures(compiled: Compiled, original: Graph) -> Cures:
     # A view or a Cast at the border leaves the node's own work on the device.
     hosted = (n for n in compiled.placed.reasons if not (n.origin.rewrites and _only_adapts(n)))
     left = {name for node in hosted for name in node.origin.nodes}
-    return Cures({name: () if name in left else tuple(chain) for name, chain in found.items()}, ())
+    chains = {name: () if name in left else tuple(chain) for name, chain in found.items()}
+    return Cures(chains, _dead_ends(compiled.build, left))
+
+
+def _dead_ends(build: Build, hosted: Collection[str]) -> tuple[DeadEnd, ...]:
+    alike: dict[int, tuple[list[str], list[Attempt]]] = {}
+    for step in build.steps:
+        for name, attempts in step.trace.refusals.items():
+            if name in hosted:
+                alike.setdefault(id(attempts), ([], attempts))[0].append(name)
+    return tuple(DeadEnd(tuple(names), tuple(attempts)) for names, attempts in alike.values())
 
 
 def explanation(compiled: Compiled, node: Node) -> Explanation:

@@ -48,6 +48,8 @@ def summary(result: FitResult, verbose: bool) -> Iterator[Block]:
         yield explanation(result)
     if result.directory:
         yield Paragraph(["Wrote ", Span(result.directory, "name"), ", with report.html."])
+    elif result.report:
+        yield Paragraph(["Wrote only ", Span(result.report, "name"), ", which ranks the layers."])
 
 
 def arithmetic(result: FitResult) -> str:

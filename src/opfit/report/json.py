@@ -10,9 +10,6 @@ from msgspec import Struct
 from opfit.results.check import CheckResult
 from opfit.results.fit import FitResult
 
-RESULT = "result.json"
-"""In a folder that `fit` wrote: its `FitReport`."""
-
 
 class Unreadable(Struct, frozen=True):
     """A model that could not be checked."""
@@ -35,7 +32,6 @@ class FitReport(FitResult, frozen=True):
     """What `opfit fit --format json` prints."""
 
     format: Literal[1] = 1
-    failed_gates: tuple[str, ...] = ()
 
 
 def to_json(data: object) -> str:

@@ -39,8 +39,6 @@ class Finding(Struct, frozen=True):
     engine: str | None
     inside: str | None
     """The top-level node whose subgraph holds this one."""
-    cures: tuple[str, ...] | None = None
-    """The rewrites by which `fit` cures this node. None where no cure was looked for."""
 
 
 class Cause(Summarized, frozen=True):
@@ -87,6 +85,8 @@ class CheckResult(Rendered, frozen=True):
     """The outputs that feed an input on the next step, each with that input."""
     explanation: Explanation | None = None
     """Of the node that `explain` named."""
+    cures: dict[str, tuple[str, ...]] = {}
+    """For each finding whose cure was looked for, by its node: the rewrites that `fit` applies."""
     dead_ends: tuple[DeadEnd, ...] = ()
     """What `fit` tries in vain, where cures were looked for."""
 

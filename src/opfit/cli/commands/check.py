@@ -121,4 +121,5 @@ def _to_fill_in(dims: Sequence[int | str | None] | None) -> str:
 
 def _command(name: str, model: str, targets: Sequence[str], options: Namespace) -> str:
     flags = [word for target in targets for word in ("-t", target)]
+    flags += ["--config", str(options.config)] if options.config else []
     return shell.join(["opfit", name, model, *flags, *repeated(options)])

@@ -15,7 +15,7 @@ from opfit.cli.status import Status
 from opfit.errors import OpfitError
 from opfit.report.document import Block, Command
 from opfit.report.fit_summary import next_step, summary
-from opfit.report.gates import failed_gates, gate_blocks
+from opfit.report.gates import gate_blocks
 from opfit.report.json import FitReport
 
 
@@ -30,6 +30,8 @@ def execute(options: Namespace, console: Console) -> Status:
         device=options.device,
         calibration=options.calibration,
         min_sqnr=options.min_sqnr,
+        min_agreement=options.min_agreement,
+        labels=options.labels,
         ranges=options.ranges,
         state=states(options),
         explain=options.explain,
@@ -40,13 +42,14 @@ def execute(options: Namespace, console: Console) -> Status:
         skip=options.skip,
         cut=options.cut,
         verify=not options.no_verify,
+        max_stages=options.max_stages,
+        min_share=options.min_share,
         progress=console.progress,
         **pinning(options),
     )
-    failures = tuple(failed_gates(result.after, options.max_stages, options.min_share))
-    report = FitReport(**asdict(result), failed_gates=failures)
+    report = FitReport(**asdict(result))
     console.show(report, _blocks(report, options))
-    return Status.NO if result.failure or failures else Status.DONE
+    return Status.NO if result.failure or result.failed_gates else Status.DONE
 
 
 def _blocks(report: FitReport, options: Namespace) -> Iterator[Block]:
