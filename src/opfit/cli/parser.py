@@ -27,6 +27,7 @@ def _check(parser: Parser) -> None:
     _judging(parser)
     parser.add("--html", type=Path, metavar="FILE", help="also write a report to browse")
     _explain(parser)
+    _decoders(parser)
     _gates(parser)
     _pins(parser)
 
@@ -50,7 +51,6 @@ def _fit(parser: Parser) -> None:
     parser.add(
         "--min-sqnr",
         type=values.number,
-        default=20.0,
         metavar="DB",
         help="the accuracy floor for each output; default: 20",
     )
@@ -62,8 +62,20 @@ def _fit(parser: Parser) -> None:
     )
     _labels(parser)
     _choice(parser, "--ranges", ("mse", "minmax", "percentile"), "how to choose ranges", "mse")
+    _decoders(parser)
+    parser.add(
+        "--tokenizer", type=Path, metavar="FILE", help="a tokenizer.json, for samples in a .txt"
+    )
     _gates(parser)
     _pins(parser)
+
+
+def _generate(parser: Parser) -> None:
+    parser.add("directory", type=Path, metavar="DIR", help="a folder that fit --context wrote")
+    parser.add("--prompt", required=True, metavar="TEXT", help="the text to continue")
+    parser.add("--max-tokens", type=values.count, default=32, metavar="N", help="default: 32")
+    parser.add("--inputs", type=Path, metavar="X", help="other inputs, such as an encoder's output")
+    _flag(parser, "--float", "run the float stages, not their quantized twins")
 
 
 def _run(parser: Parser) -> None:
@@ -129,6 +141,7 @@ COMMANDS: dict[str, tuple[str, str, Callable[[Parser], None]]] = {
     "fit": ("MODEL -t TARGET [-o DIR]", "rewrite, split, verify and quantize a model", _fit),
     "run": ("DIR --inputs X [-o Y.npz]", "run the stages that fit wrote", _run),
     "evaluate": ("DIR --inputs X [--labels Y]", "measure a fit on any data", _evaluate),
+    "generate": ("DIR --prompt TEXT", "decode greedily with a fitted language model", _generate),
     "diff": ("OLD NEW", "say what changed between two fits", _diff),
     "ops": ("[OPERATOR] [-t TARGET]...", "browse and search the operator tables", _ops),
     "targets": ("", "list the targets, with source and revision", lambda _: None),
@@ -195,6 +208,12 @@ def _judging(parser: Parser) -> None:
     _many(parser, "--deny", "OP", "treat an operator as unsupported")
 
 
+def _decoders(parser: Parser) -> None:
+    parser.section("decoders with a cache")
+    parser.add("--context", type=values.count, metavar="N", help="the cache's length in tokens")
+    parser.add("--prefill", type=values.count, metavar="N", help="tokens a step; default: 32")
+
+
 def _gates(parser: Parser) -> None:
     parser.section("gates, which exit with 1")
     parser.add("--max-stages", type=values.count, metavar="N", help="at most N stages")
@@ -208,8 +227,16 @@ def _gates(parser: Parser) -> None:
 
 def _pins(parser: Parser) -> None:
     parser.section("inputs")
-    _many(parser, "--shape", "NAME=1,3,224,224", "pin an input's shape", values.shape)
-    _many(parser, "--dim", "NAME=1", "pin a named dimension", values.dim)
+    _many(
+        parser,
+        "--shape",
+        "NAME=1,3,224,224",
+        "pin an input's shape; again for a variant",
+        values.shape,
+    )
+    _many(
+        parser, "--dim", "NAME=32[,128]", "pin a named dimension; several for variants", values.dim
+    )
     _many(parser, "--value", "NAME=16000", "turn an input into a constant", values.value)
     _many(parser, "--state", "OUT=IN", "this output feeds that input; or none", values.state)
     parser.add("--signature", metavar="NAME", help="of a TFLite file that has several")

@@ -18,11 +18,20 @@ from opfit.legalize.transaction import Application
 from opfit.partition.stages import Stage, joined
 from opfit.pipeline.pass_manager import Context, Pass, PassResult, graph_pass
 from opfit.pipeline.placement import place
+from opfit.results.check import OBSTACLES
 from opfit.rewrites.base import Rewrite
 from opfit.rewrites.decompose.matmul import product_as_sum
 from opfit.rewrites.decompose.recurrent import unroll_recurrence
 from opfit.rewrites.layout.slice_hoisting import product_for_each_head
-from opfit.rewrites.passes import angles, float_types, idioms, masks, norms, split_layers
+from opfit.rewrites.passes import (
+    angles,
+    code_types,
+    float_types,
+    idioms,
+    masks,
+    norms,
+    split_layers,
+)
 
 if TYPE_CHECKING:
     from opfit.quantize.config import QuantizationConfig
@@ -63,6 +72,18 @@ def widen_floats(graph: Graph, context: Context, _: Trace) -> PassResult:
     if is_stuck or (narrow and _calibrates(context)):
         return PassResult(float_types.widen_floats(graph, context.pinned(graph)))
     return PassResult(graph)
+
+
+@graph_pass(code_types.MATCH_CODE_TYPES, "exact")
+def match_code_types(graph: Graph, context: Context, _: Trace) -> PassResult:
+    """A quantized model's codes and zero points move to the integer types that the target pairs."""
+    target = context.target
+
+    def objections(node: Node) -> int:
+        broken = (each.verdict in OBSTACLES for each in target.checker.assess(node).violations)
+        return 0 if target.quote(node) else max(sum(broken), 1)
+
+    return PassResult(code_types.match_code_types(graph, objections, context.pinned(graph)))
 
 
 @graph_pass(idioms.FUSE_IDIOMS)
@@ -257,6 +278,7 @@ NORMALIZATION = (
     decompose,
     approximate,
     widen_floats,
+    match_code_types,
     fuse_idioms,
     tame_masks,
     finite_masks,

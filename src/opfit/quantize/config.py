@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, TypeAlias, get_args
 
@@ -49,6 +49,8 @@ class QuantizationConfig:
     min_agreement: float | None = None
     labels: Labels | None = None
     """Of all the samples that were given, repeats included."""
+    caches: States = field(default_factory=dict)
+    """The outputs that the application appends to an input. They are neither fed back nor read."""
     fold: int = 0
     """Which samples certify. Each try takes others."""
     extra_margin: float = 0

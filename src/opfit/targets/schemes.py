@@ -58,7 +58,7 @@ class Scheme(Struct, frozen=True, forbid_unknown_fields=True):
     unrolls: bool = False
     """Whether a recurrent layer must be unrolled, to have a scale for each tensor inside it."""
     norm_weights: Format | None = None
-    """For the scale of a normalization, where that is not stored as activations are."""
+    """For the scale of a LayerNormalization, where that is not stored as activations are."""
     float_norm_parameters: bool = False
     """Whether the scale and bias of a normalization stay float32."""
 

@@ -125,7 +125,7 @@ class Calibration:
             return {value: Stored(data(value), None) for value in layer.constants}
         weights = data(form.weight)
         format_ = scheme.activations if form.is_channel_scale else scheme.weights
-        if form.is_norm and scheme.norm_weights:
+        if form.node.op == "LayerNormalization" and scheme.norm_weights:
             format_ = scheme.norm_weights
         x = self.encoding(form.x, scheme)
         assert x
