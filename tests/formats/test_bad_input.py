@@ -30,7 +30,7 @@ def refused(message, *arguments):
     [
         (b"", "is empty"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "git lfs pull"),
-        (b"\x1c\0\0\0TFL3" + bytes(40), "a TFLite model"),
+        (b"\x1c\0\0\0TFL3" + bytes(40), "a damaged TFLite model"),
         (b"\x14\0\0\0ORTM" + bytes(40), "ORT-format"),
         (pickle.dumps({"weights": 1}, 2), "pickled PyTorch"),
         (b'\x10\0\0\0\0\0\0\0{"w":{"shape":1}}', "safetensors"),

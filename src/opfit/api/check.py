@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any, TypedDict, Unpack, overload
 
 from msgspec.structs import replace
@@ -15,9 +17,9 @@ from opfit.evaluate.state import States, find_states
 from opfit.formats.hub import resolve
 from opfit.formats.onnx.load import Model, declared_inputs, load
 from opfit.formats.onnx.pins import Pins, require_static
-from opfit.formats.onnx.source import ModelLike, open_model
+from opfit.formats.onnx.source import ModelLike, is_tflite, open_model
 from opfit.formats.onnx.validity import misstates_its_kernel
-from opfit.ir.graph import OPAQUE
+from opfit.ir.graph import OPAQUE, Value
 from opfit.pipeline.diagnostics import Cures, Diagnostics
 from opfit.results.check import CheckResult
 from opfit.results.explanation import Explanation
@@ -86,8 +88,8 @@ def check(
 ) -> CheckResult | list[CheckResult]:
     """Check a model's own nodes on one target, on a list of them, or on all the built-in ones.
 
-    `detailed` results have a record of every node and, on named targets, the rewrites that cure
-    each cause. They take longer, so that is the default only where targets are named.
+    `detailed` results have a record of every node, and the rewrites that cure each cause. They
+    take longer, so that is the default only where targets are named.
     """
     several = target is None or isinstance(target, list | tuple)
     checkers = checkers_for(target if several else [target], precision, deny, device)
@@ -110,7 +112,7 @@ def check(
             )
         for checker in checkers:
             diagnostics, cures, explanation = Diagnostics(graph, checker), None, None
-            wants_cures = detailed and target is not None and is_pinned and diagnostics.has_findings
+            wants_cures = detailed and is_pinned and diagnostics.has_findings
             if wants_cures or explain is not None:
                 cures, explanation = _dry_run(loaded, checker, explain)
             result = diagnostics.result(name, loaded.node_count, None, sizes, detailed, cures)
@@ -182,10 +184,25 @@ def load_pinned(model: ModelLike, **pinning: Unpack[Pinning]) -> Model:
     """Read a model, with as many of its inputs fixed as the user asked for."""
     if unknown := sorted(pinning.keys() - Pinning.__annotations__.keys()):
         raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
-    source = open_model(resolve(model))
-    values, sample_shapes = pinning.get("values") or {}, {}
+    pins = Pins(pinning.get("shapes") or {}, pinning.get("dims") or {}, pinning.get("values") or {})
+    declared, load_with = _opened(resolve(model), pinning.get("signature"), pins)
     if (inputs := pinning.get("inputs")) is not None:
-        needed = {name: v for name, v in declared_inputs(source).items() if name not in values}
-        sample_shapes = dict(read_samples(inputs, needed, pinning.get("images")).shapes)
-    shapes, dims = pinning.get("shapes") or {}, pinning.get("dims") or {}
-    return load(source, Pins(shapes, dims, values, sample_shapes))
+        needed = {name: value for name, value in declared.items() if name not in pins.values}
+        shapes = read_samples(inputs, needed, pinning.get("images")).shapes
+        pins = replace(pins, sample_shapes=dict(shapes))
+    return load_with(pins)
+
+
+def _opened(
+    model: ModelLike, signature: str | None, pins: Pins
+) -> tuple[Mapping[str, Value], Callable[[Pins], Model]]:
+    """The inputs that a model of either format declares, and what loads it."""
+    if is_tflite(model):
+        from opfit.formats.tflite import load as tflite  # Late: it brings in every converter.
+
+        entry = tflite.open_entry(Path(model), signature)
+        return tflite.declared_inputs(entry, pins), partial(tflite.load, entry)
+    source = open_model(model)
+    if signature is not None:
+        raise OpfitError("Only a TFLite model has signatures.", "Leave out --signature.")
+    return declared_inputs(source), partial(load, source)

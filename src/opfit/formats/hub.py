@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from opfit.errors import OpfitError
-from opfit.formats.onnx.source import open_model
+from opfit.formats.onnx.source import is_tflite, open_model
 
 _EXAMPLE = "Write it as hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx."
 _Other = TypeVar("_Other")
@@ -26,7 +26,7 @@ def resolve(model: _Other) -> _Other | Path:
     if not address.is_repo or not address.path_in_repo:
         raise OpfitError(f"{model!r} does not name a file in a repository.", _EXAMPLE)
     path = _download(client, address, address.path_in_repo)
-    for location in _data_files(path):
+    for location in () if is_tflite(path) else _data_files(path):
         _download(
             client, address, posixpath.join(posixpath.dirname(address.path_in_repo), location)
         )

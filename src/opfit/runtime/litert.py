@@ -1,4 +1,4 @@
-"""Running a TFLite model in LiteRT's own integer kernels, which is an optional extra."""
+"""Running a TFLite model in LiteRT's own kernels, which is an optional extra."""
 
 from __future__ import annotations
 
@@ -6,14 +6,16 @@ from collections.abc import Iterator, Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opfit.ir.graph import FLOAT32, Array
 from opfit.session import RunError
 
-INSTALL = 'Install opfit with its "litert" extra.'
+if TYPE_CHECKING:  # The process that runs an original imports this, and has no use for onnx.
+    from opfit.ir.graph import Array
+
+INSTALL = 'Install opfit\'s "litert" extra: pip install ai-edge-litert'
 
 
 def is_installed() -> bool:
@@ -23,13 +25,18 @@ def is_installed() -> bool:
 class LiteRtSession:
     """Takes and gives real numbers, and does the quantizing at both ends."""
 
-    def __init__(self, model: Path) -> None:
+    def __init__(
+        self, model: Path | bytes, shapes: Sequence[Sequence[int]] = (), xnnpack: bool = False
+    ) -> None:
+        """`shapes` resizes the inputs. Only XNNPACK has kernels for MediaPipe's layers."""
         litert: Any = import_module("ai_edge_litert.interpreter")
-        kernels = litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        kernels = litert.OpResolverType["AUTO" if xnnpack else "BUILTIN_WITHOUT_DEFAULT_DELEGATES"]
+        given = {"model_content": model} if isinstance(model, bytes) else {"model_path": str(model)}
         try:
-            self._interpreter = litert.Interpreter(
-                str(model), experimental_op_resolver_type=kernels
-            )
+            self._interpreter = litert.Interpreter(**given, experimental_op_resolver_type=kernels)
+            for entry, shape in zip(self._interpreter.get_input_details(), shapes):
+                if list(shape) != entry["shape"].tolist():
+                    self._interpreter.resize_tensor_input(entry["index"], shape)
             self._interpreter.allocate_tensors()
         except (RuntimeError, ValueError) as error:
             raise RunError(error) from None
@@ -38,7 +45,7 @@ class LiteRtSession:
         """The inputs in the model's own shapes and types."""
         for entry, x in zip(self._interpreter.get_input_details(), inputs, strict=True):
             scale, zero_point = entry["quantization"]
-            if scale:
+            if _has_codes(entry):
                 codes = np.iinfo(entry["dtype"])
                 with np.errstate(over="ignore"):
                     x = np.clip(np.rint(x / scale) + zero_point, codes.min, codes.max)
@@ -46,6 +53,7 @@ class LiteRtSession:
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         interpreter, outputs = self._interpreter, []
+        interpreter.reset_all_variables()
         for entry, x in zip(interpreter.get_input_details(), self.stored(inputs)):
             interpreter.set_tensor(entry["index"], x)
         try:
@@ -54,5 +62,10 @@ class LiteRtSession:
             raise RunError(error) from None
         for entry in interpreter.get_output_details():
             y, (scale, zero_point) = interpreter.get_tensor(entry["index"]), entry["quantization"]
-            outputs.append((y.astype(FLOAT32) - zero_point) * scale if scale else y)
+            outputs.append((y.astype("float32") - zero_point) * scale if _has_codes(entry) else y)
         return outputs
+
+
+def _has_codes(entry: dict[str, Any]) -> bool:
+    dtype = np.dtype(entry["dtype"])
+    return bool(entry["quantization"][0]) and dtype.kind in "iu" and dtype.itemsize <= 2

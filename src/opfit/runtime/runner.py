@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import onnx
 
@@ -21,8 +21,12 @@ from opfit.ir.serialize import lowest_opset, to_proto
 from opfit.runtime.custom_ops import CustomOps
 from opfit.session import RunError, Session
 
+if TYPE_CHECKING:
+    from opfit.runtime.tflite_original import TfliteOriginal, TfliteSession
+
 Tensors: TypeAlias = dict[str, Any]
-Runnable: TypeAlias = Source | Path | Graph
+Runs: TypeAlias = "Session | TfliteSession"
+Runnable: TypeAlias = "Source | TfliteOriginal | Path | Graph"
 """The user's model, a file that opfit wrote, or a graph that has not been written."""
 
 
@@ -34,8 +38,14 @@ class Runner:
         self.is_random = any(node.op in RANDOM for node in graph.walk())
 
     @contextmanager
-    def session(self, model: Runnable, wanted: Collection[str] = ()) -> Iterator[Session]:
-        """Those of the `wanted` tensors that the model computes become outputs too."""
+    def session(self, model: Runnable, wanted: Collection[str] = ()) -> Iterator[Runs]:
+        """Those of the `wanted` tensors that an ONNX model computes become outputs too."""
+        if not isinstance(model, Source | Path | Graph):
+            from opfit.runtime.tflite_original import TfliteSession  # Late: ONNX needs none of it.
+
+            with closing(TfliteSession(model, self.custom_ops)) as session:
+                yield session
+            return
         with _opened(model) as source:
             graph = source.proto.graph
             if inner := set(wanted).difference(entry.name for entry in graph.output):
@@ -103,11 +113,13 @@ def session_of(model: Source | Graph) -> Session:
 def _reads(stage: Runnable) -> Collection[str]:
     if isinstance(stage, Path):
         stage = open_model(stage)
-    return stage.inputs if isinstance(stage, Graph) else [x.name for x in stage.proto.graph.input]
+    if isinstance(stage, Source):
+        return [x.name for x in stage.proto.graph.input]
+    return stage.inputs if isinstance(stage, Graph) else stage.imported.inputs
 
 
 @contextmanager
-def _opened(model: Runnable) -> Iterator[Source]:
+def _opened(model: Source | Path | Graph) -> Iterator[Source]:
     """A copy to edit, with its weights left in a file, from which onnxruntime maps them."""
     if isinstance(model, Graph):
         with tempfile.TemporaryDirectory(prefix="opfit-", ignore_cleanup_errors=True) as folder:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache
 
 import numpy as np
@@ -15,14 +15,22 @@ from opfit.verify.jitter import Jumps
 from opfit.verify.outputs import COARSE_FLOOR, as_array, check_output, has_nan, why_uninformative
 
 _MAX_POOLED_SIZE = 4096
+_SIGMOID_ERROR = 2**-22  # onnxruntime adds 0.5 last, so a small result has the rounding of that.
 
 
 class Baseline:
     """What the reference gave for each feed. The first `samples` feeds are the user's."""
 
     def __init__(
-        self, outputs: list[Tensors], samples: int, floor: float, jumps_on: Callable[[int], Jumps]
+        self,
+        outputs: list[Tensors],
+        samples: int,
+        floor: float,
+        jumps_on: Callable[[int], Jumps],
+        sigmoids: Collection[str] = (),
     ) -> None:
+        """`sigmoids` are the outputs that another runtime's Sigmoid gave."""
+        self._sigmoids = sigmoids
         self.outputs = outputs
         self._samples = samples
         self.floor = floor
@@ -60,6 +68,8 @@ class Baseline:
     def _check_on(self, feeds: list[int], name: str, results: Sequence[Tensors]) -> OutputCheck:
         expected = _joined([as_array(self.outputs[index][name]) for index in feeds])
         got = _joined([as_array(results[index][name]) for index in feeds])
+        if name in self._sigmoids and expected.shape == got.shape:
+            got = np.where(abs(got - expected) <= _SIGMOID_ERROR, expected, got)
         lenient = not self._out_of_domain.isdisjoint(feeds)
         check = check_output(name, expected, got, self.floor, out_of_domain=lenient)
         # The coarse floor allows for tipped roundings already.

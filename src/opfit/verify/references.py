@@ -11,8 +11,8 @@ from opfit import limits
 from opfit.analysis.work import elements, macs
 from opfit.errors import OpfitError
 from opfit.ir.graph import Array, Graph
-from opfit.runtime.runner import Tensors
-from opfit.session import RunError, Session
+from opfit.runtime.runner import Runs, Tensors
+from opfit.session import RunError
 from opfit.verify.outputs import as_array, has_nan, why_uninformative
 from opfit.verify.probes import Prober, Style
 
@@ -44,7 +44,7 @@ class References:
 
 
 def gather(
-    session: Session,
+    session: Runs,
     graph: Graph,
     prober: Prober,
     samples: Sequence[Mapping[str, Array]],
@@ -104,7 +104,7 @@ def _is_ordinary(output: object) -> bool:
     return array.dtype.kind != "f" or bool((abs(array) < _HUGE).all())
 
 
-def _run_sample(session: Session, feed: Tensors, index: int) -> Tensors:
+def _run_sample(session: Runs, feed: Tensors, index: int) -> Tensors:
     try:
         return session.run(feed)
     except RunError as error:

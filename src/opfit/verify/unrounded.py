@@ -14,7 +14,7 @@ import numpy as np
 from opfit.analysis.qdq import paired_quantizer
 from opfit.evaluate.metrics import sqnr
 from opfit.ir.builder import Builder, rebuild
-from opfit.ir.graph import Graph, Node, Value
+from opfit.ir.graph import Array, Graph, Node, Value
 from opfit.runtime.runner import Tensors
 from opfit.verify.outputs import as_array
 
@@ -39,22 +39,27 @@ def is_within_noise(
     name: str, reference: Sequence[Tensors], smooth: Sequence[Tensors], got: Sequence[Tensors]
 ) -> bool:
     """Whether `got` is about as near the reference as the reference is to its unrounded self."""
-    expected, *others = (
-        np.nan_to_num(np.concatenate([as_array(each[name]).ravel() for each in side]))
-        for side in (reference, smooth, got)
-    )
+    expected, *others = (pooled(name, side) for side in (reference, smooth, got))
     if any((other.dtype, other.shape) != (expected.dtype, expected.shape) for other in others):
         return False
     return sqnr(expected, others[1]) >= sqnr(expected, others[0]) - _MARGIN_DB
 
 
+def pooled(name: str, results: Sequence[Tensors]) -> Array:
+    joined = np.concatenate([as_array(each[name]).ravel() for each in results])
+    return np.asarray(np.nan_to_num(joined))
+
+
 def _range_of_pair(node: Node) -> tuple[float, float] | None:
     """What passes through a DequantizeLinear and the QuantizeLinear that it undoes."""
     quantizer = paired_quantizer(node)
-    if quantizer is None or node.x.dtype.kind not in "iu" or quantizer.x.dtype != node.y.dtype:
-        return None
+    return clip_range(node, node.x) if quantizer and quantizer.x.dtype == node.y.dtype else None
+
+
+def clip_range(node: Node, codes: Value) -> tuple[float, float] | None:
+    """What the codes of a QuantizeLinear or a DequantizeLinear can stand for."""
     scale, zero = node.operands[1].scalar, given.scalar if (given := node.input(2)) else 0
-    if scale is None or zero is None or scale <= 0:
+    if scale is None or zero is None or scale <= 0 or codes.dtype.kind not in "iu":
         return None
-    codes = np.iinfo(node.x.dtype)
-    return (codes.min - zero) * scale, (codes.max - zero) * scale
+    ends = np.iinfo(codes.dtype)
+    return (ends.min - zero) * scale, (ends.max - zero) * scale

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -11,8 +12,9 @@ from opfit import limits
 from opfit.analysis.work import byte_count
 from opfit.errors import OpfitError
 from opfit.formats.onnx.load import Model, load
-from opfit.ir.graph import BFLOAT16, FLOAT16, Array, Graph
-from opfit.ir.schemas import split_op
+from opfit.formats.onnx.source import Source
+from opfit.ir.graph import BFLOAT16, FLOAT16, Array, Graph, Value
+from opfit.ir.schemas import MOVERS, POOLS, split_op
 from opfit.results.verification import OutputCheck, Verification
 from opfit.runtime.runner import Runnable, Runner, Tensors
 from opfit.session import RunError
@@ -25,6 +27,9 @@ from opfit.verify.outputs import (
 from opfit.verify.probes import Prober
 from opfit.verify.references import References, gather
 from opfit.verify.unrounded import has_pairs, is_within_noise, unrounded
+
+if TYPE_CHECKING:
+    from opfit.formats.tflite.imported import Imported
 
 _QUANTIZED_MARKS = ("Quantize", "Dequantize", "QLinear", "Integer", "NBits", "QGemm", "QAttention")
 _MAX_NAMES_SHOWN = 3
@@ -44,6 +49,10 @@ class Verifier:
         self.floor = _floor(graph)
         self._runner = Runner(graph)
         self._pinned = model.pinned_values
+        self._imported = (
+            None if isinstance(model.source, Source) or model.is_derived else model.source
+        )
+        self._opened: tuple[list[Tensors], list[OutputCheck]] | None = None
         self._names = [*graph.outputs, *self._runner.custom_ops.compared]
         self._notes = list(model.notes)
         self.computed: Tensors = {}
@@ -114,6 +123,8 @@ class Verifier:
         results = self._run(stages, self.computed)
         checks = [against.check(name, results) for name in self._names]
         wrong = [check.name for check in checks if check.outcome == "mismatch"]
+        if wrong and not reference and self._imported:
+            return self._through_the_import(self._imported, stages, checks, results)
         if not wrong or not has_pairs(reference or self._graph):
             return checks, []
         plain = unrounded(reference or self._graph)
@@ -131,11 +142,50 @@ class Verifier:
         ]
         return checks, [_TIPPED_NOTE.format(self.floor, smooth.floor)]
 
+    def _through_the_import(
+        self,
+        imported: Imported,
+        stages: Sequence[Path | Graph],
+        checks: list[OutputCheck],
+        results: list[Tensors],
+    ) -> tuple[list[OutputCheck], list[str]]:
+        """The proof for a quantized TFLite file."""
+        from opfit.runtime.tflite_original import TfliteOriginal, ends
+        from opfit.verify import tflite
+
+        if not tflite.is_quantized(imported):
+            return checks, []
+        if self._opened is None:
+            plain, original = tflite.opened(self._graph), TfliteOriginal(imported, opened=True)
+            smooth = self._standard(original, plain, self._run([original]), FLOAT_FLOOR)
+            read = self._run([plain])
+            self._opened = smooth.outputs, [smooth.check(name, read) for name in self._names]
+        outputs, of_import = self._opened
+        of_stages, notes = self._checks(stages, self._graph)
+        tensors = ends(imported, self._runner.custom_ops)[1]
+        for index, parts in enumerate(zip(of_import, of_stages)):
+            if checks[index].outcome == "mismatch":
+                failed = sorted((c for c in parts if c.outcome != "match"), key=lambda c: c.outcome)
+                sides = self._original.outputs, outputs, results
+                checks[index] = (
+                    failed[0] if failed else tflite.against_noise(checks[index], tensors, *sides)
+                )
+        return checks, [tflite.NOTE.format(FLOAT_FLOOR), *notes]
+
     def _run_original(
         self, model: Model, samples: Sequence[Mapping[str, Array]]
     ) -> tuple[Runnable, References]:
+        if self._imported:
+            from opfit.runtime.tflite_original import TfliteOriginal  # Late, as ONNX needs none.
+
+            original = TfliteOriginal(self._imported)
+            try:
+                return original, self._gather(original, model.graph, samples)
+            except RunError as error:
+                raise _cannot_run("LiteRT", str(error)) from None
         refusal = None
-        for runnable in (model.source, model.graph):
+        files = [model.source] if isinstance(model.source, Source) and not model.is_derived else []
+        for runnable in (*files, model.graph):
             try:
                 found = self._gather(runnable, model.graph, samples)
             except RunError as error:
@@ -147,11 +197,7 @@ class Verifier:
                     f"file: {refusal}"
                 )
             return runnable, found
-        raise OpfitError(
-            f"onnxruntime cannot run the original model: {refusal}",
-            "If it takes only certain values, give real ones with --inputs. Otherwise mend the "
-            "model, or add --no-verify.",
-        )
+        raise _cannot_run("onnxruntime", refusal)
 
     def _gather(
         self, model: Runnable, graph: Graph, samples: Sequence[Mapping[str, Array]]
@@ -174,7 +220,9 @@ class Verifier:
             feed = self._found.feeds[index] | self._pinned
             return jumps(self._runner, model, graph, feed, self._names, floor)
 
-        return Baseline(outputs, self._found.samples, floor, jumps_on)
+        is_onnx = isinstance(model, Source | Graph)
+        sigmoids = [] if is_onnx else [n for n, y in graph.outputs.items() if _is_sigmoid(y)]
+        return Baseline(outputs, self._found.samples, floor, jumps_on, sigmoids)
 
     def _limitations(self, given: int) -> Iterator[str]:
         if nodes := self._runner.custom_ops.nodes:
@@ -190,6 +238,20 @@ class Verifier:
             yield f"The first {self._found.samples} of the {given} samples were used."
         if len(self._found.feeds) == self._found.samples:
             yield f"The original fails on every probe: {self._found.refusals[-1]}"
+
+
+def _cannot_run(runtime: str, refusal: str | None) -> OpfitError:
+    return OpfitError(
+        f"{runtime} cannot run the original model: {refusal}",
+        "If it takes only certain values, give real ones with --inputs. Otherwise mend the "
+        "model, or add --no-verify.",
+    )
+
+
+def _is_sigmoid(y: Value) -> bool:
+    while node := y.made_by(*MOVERS, *POOLS, "Resize"):
+        y = node.x
+    return y.made_by("Sigmoid") is not None
 
 
 def _floor(graph: Graph, weights_count: bool = True) -> float:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import onnx
 from msgspec import Struct
@@ -21,11 +22,14 @@ from opfit.ir.graph import OPAQUE, Array, Graph, Value
 from opfit.ir.schemas import OLDEST_OPSET, OPSET
 from opfit.ir.types import value_of_type
 
+if TYPE_CHECKING:
+    from opfit.formats.tflite.imported import Imported
+
 
 class Model(Struct, frozen=True):
     """The user's own nodes, less those that fold to constants or do nothing."""
 
-    source: Source
+    source: Source | Imported
     graph: Graph
     opset: int
     node_count: int
@@ -39,6 +43,8 @@ class Model(Struct, frozen=True):
     """The outputs that the file itself carries into the next run, each with its input."""
     preprocessing: Preprocessing | None = None
     """What was put in front of the user's nodes, so that the graph takes raw frames."""
+    is_derived: bool = False
+    """The graph is a step or a tile that opfit made, so `source` computes something else."""
 
     def require_unchanged(self) -> None:
         for version in self.versions:

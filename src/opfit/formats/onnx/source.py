@@ -7,7 +7,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeGuard
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -23,7 +23,6 @@ ModelLike: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | onnx_ir.Model
 
 _OTHER_FORMATS = (
     (0, b"version https://git-lfs", "a Git LFS pointer", "Fetch the real file: git lfs pull."),
-    (4, b"TFL3", "a TFLite model", "Convert it to ONNX first, for example with tf2onnx."),
     (4, b"ORTM", "an ORT-format model", "Pass the .onnx file that it was made from."),
     (0, b"PK\x03\x04", "a PyTorch or other zip file", "Export it with torch.onnx.export."),
     (0, b"\x80\x02", "a pickled PyTorch file", "Export it with torch.onnx.export."),
@@ -74,6 +73,14 @@ class Source:
         return self.path.absolute().parent if self.path else None
 
 
+def is_tflite(model: object) -> TypeGuard[str | os.PathLike[str]]:
+    """By the file's identifier, whatever its name. `open_model` reports an unreadable file."""
+    if isinstance(model, str | os.PathLike):
+        with suppress(OSError, ValueError), Path(model).open("rb") as file:
+            return file.read(8)[4:] == b"TFL3"
+    return False
+
+
 def open_model(model: ModelLike) -> Source:
     if isinstance(model, str | os.PathLike):
         return _read_file(Path(model))
@@ -104,7 +111,7 @@ def _read_file(path: Path) -> Source:
         if proto.HasField("graph") and proto.opset_import:  # These come last in a file.
             return Source(proto, path, True, version)
     except OSError as error:
-        next_step = "Give the path of an .onnx file."
+        next_step = "Give the path of an .onnx or .tflite file."
         raise OpfitError(f"Cannot read {shown}: {error.strerror}.", next_step) from None
     except UnicodeEncodeError:
         raise OpfitError(f"The name {shown} is not valid UTF-8.", "Rename the file.") from None
@@ -114,6 +121,6 @@ def _read_file(path: Path) -> Source:
         if head.startswith(magic, offset):
             raise OpfitError(f"{shown} is {what}, not an ONNX model.", next_step)
     raise OpfitError(
-        f"{shown} is cut short, nested too deeply, or not an ONNX model.",
+        f"{shown} is cut short, nested too deeply, or not an ONNX or TFLite model.",
         "Export or download the model again.",
     )

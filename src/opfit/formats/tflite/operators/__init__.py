@@ -1,0 +1,25 @@
+"""A converter for each TFLite operator. Importing a module registers its own."""
+
+from opfit.formats.tflite.operators import (
+    control_flow,
+    detection,
+    elementwise,
+    indexing,
+    layers,
+    mediapipe,
+    recurrent,
+    reductions,
+    shapes,
+)
+
+__all__ = [
+    "control_flow",
+    "detection",
+    "elementwise",
+    "indexing",
+    "layers",
+    "mediapipe",
+    "recurrent",
+    "reductions",
+    "shapes",
+]

@@ -1,0 +1,56 @@
+"""What a TFLite model remembers from one run to the next, as further inputs and outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from opfit.formats.tflite.source import Tensor
+from opfit.ir.builder import Builder
+from opfit.ir.graph import Value
+
+
+class Resource(NamedTuple):
+    """A resource variable, as VAR_HANDLE names it."""
+
+    container: str
+    shared_name: str
+
+
+@dataclass(slots=True)
+class State:
+    """The input and the output are counted from `initial`, so that zeros are the right start."""
+
+    holder: Resource | Tensor
+    like: Tensor
+    """A tensor of its type and scale."""
+    input: Value
+    output_name: str
+    initial: Value | None
+
+
+class Variables:
+    """The value of each variable, at this point of the walk."""
+
+    def __init__(self, changing: Collection[Hashable] = ()) -> None:
+        """A resource that is not among the `changing` ones is a constant."""
+        self.states: list[State] = []
+        self.handles: dict[Value, Resource] = {}
+        self.initial: dict[Resource, Value] = {}
+        self.current: dict[Hashable, Value] = {}
+        self.assigned: set[Hashable] = set()
+        self.changing = changing
+
+    def recall(self, b: Builder, holder: Resource | Tensor, like: Tensor, x: Value) -> Value:
+        """What the last run left. `x` is a new input for it, named after the variable."""
+        initial = self.initial.get(holder) if isinstance(holder, Resource) else None
+        initial = initial if initial and initial.data.any() else None
+        name, x.name = x.name, f"{x.name}/state"
+        self.states.append(State(holder, like, x, f"{name}/next_state", initial))
+        self.current[holder] = b.add(x, initial) if initial else x
+        return self.current[holder]
+
+    def final(self, b: Builder, state: State) -> Value:
+        value = self.current[state.holder]
+        return b.sub(value, state.initial) if state.initial else value
