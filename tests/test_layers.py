@@ -18,6 +18,7 @@ LAYERS = [
     {"pipeline"},
     {"quantize"},
     {"folder"},
+    {"specialize"},
     {"verify"},
     {"evaluate"},
     {"samples"},
