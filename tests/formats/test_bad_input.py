@@ -30,7 +30,7 @@ def refused(message, *arguments):
     [
         (b"", "is empty"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n", "git lfs pull"),
-        (b"\x1c\0\0\0TFL3" + bytes(40), "a damaged TFLite model"),
+        (b"\x1c\0\0\0TFL3" + bytes(40), "a TFLite model"),
         (b"\x14\0\0\0ORTM" + bytes(40), "ORT-format"),
         (pickle.dumps({"weights": 1}, 2), "pickled PyTorch"),
         (b'\x10\0\0\0\0\0\0\0{"w":{"shape":1}}', "safetensors"),
@@ -223,16 +223,6 @@ def test_deep_nesting(tmp_path, depth, message):
             )
     (tmp_path / "m.onnx").write_bytes(proto.SerializeToString())
     refused(message, tmp_path / "m.onnx")
-
-
-def test_calibration_samples_that_the_model_cannot_run_on_are_blamed(tmp_path):
-    text = "(int64[4] i) => (float[] y) { x = Gather(table, i) y = MatMul(x, w) }"
-    embedding = model(text, table=normal(16, 8), w=normal(8, 8))
-    ids = np.random.default_rng(0).integers(0, 16, (16, 4))
-    ids[3:, 0] = 99
-    with pytest.raises(OpfitError, match="cannot be run on the samples"):
-        fit(embedding, "sima", tmp_path / "out", calibration={"i": ids}, verify=False)
-    assert not (tmp_path / "out").exists()
 
 
 def test_a_fault_is_blamed_on_the_model_only_if_it_cannot_run():

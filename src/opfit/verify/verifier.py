@@ -184,8 +184,10 @@ class Verifier:
             except RunError as error:
                 raise _cannot_run("LiteRT", str(error)) from None
         refusal = None
-        files = [model.source] if isinstance(model.source, Source) and not model.is_derived else []
-        for runnable in (*files, model.graph):
+        runnables: list[Runnable] = [model.graph]
+        if isinstance(model.source, Source) and not model.is_derived:
+            runnables.insert(0, model.source)
+        for runnable in runnables:
             try:
                 found = self._gather(runnable, model.graph, samples)
             except RunError as error:

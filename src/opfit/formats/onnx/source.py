@@ -23,6 +23,7 @@ ModelLike: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto | onnx_ir.Model
 
 _OTHER_FORMATS = (
     (0, b"version https://git-lfs", "a Git LFS pointer", "Fetch the real file: git lfs pull."),
+    (4, b"TFL3", "a TFLite model", "Pass it to check, fit or extract."),
     (4, b"ORTM", "an ORT-format model", "Pass the .onnx file that it was made from."),
     (0, b"PK\x03\x04", "a PyTorch or other zip file", "Export it with torch.onnx.export."),
     (0, b"\x80\x02", "a pickled PyTorch file", "Export it with torch.onnx.export."),
@@ -121,6 +122,6 @@ def _read_file(path: Path) -> Source:
         if head.startswith(magic, offset):
             raise OpfitError(f"{shown} is {what}, not an ONNX model.", next_step)
     raise OpfitError(
-        f"{shown} is cut short, nested too deeply, or not an ONNX or TFLite model.",
+        f"{shown} is cut short, nested too deeply, or not an ONNX model or a TFLite one.",
         "Export or download the model again.",
     )
