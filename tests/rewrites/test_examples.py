@@ -115,7 +115,8 @@ SANE_INPUTS = {
 ATTENTION = {"com.microsoft::GroupQueryAttention"}  # Its rewrite states these as its condition.
 NO_REFERENCE = {
     # ONNX does not say how NaN is ordered or rounded, and onnxruntime's kernels disagree.
-    "NaN": {"ArgMax", "Clip", "GlobalMaxPool", "MaxPool", "QuantizeLinear", "TopK", *ATTENTION},
+    "NaN": {"ArgMax", "Clip", "GlobalMaxPool", "MaxPool", "QuantizeLinear", "TopK", *ATTENTION}
+    | {"ai.onnx.ml::Binarizer", "ai.onnx.ml::Normalizer"},
     "infinities": ATTENTION,
     "large": ATTENTION,
     "offset": {"GroupNormalization", *ATTENTION},  # onnxruntime's own variance cancels here.

@@ -20,7 +20,7 @@ _MAX_EXPONENT = 88
 _MAX_CONSTANT_SIZE, _MAX_TABLE_SIZE = 2**22, 2**16  # Larger ones are weights, and are not read.
 _RESTRICTED = ("Acos", "Acosh", "Asin", "Atanh", "Cosh", "Sinh", "Tan", "ReduceLogSum")
 _TESTS = ("IsInf", "IsNaN")
-_GUARDS = frozenset({"Clip", "Max", "Min", "Where", *_TESTS})
+_GUARDS = frozenset({"Clip", "Max", "Min", "Where", "ai.onnx.ml::Imputer", *_TESTS})
 """What a model puts behind an input that it expects such values in."""
 _PROPAGATING = RESHAPES | {
     *("Abs", "Add", "AveragePool", "Concat", "CumSum", "Expand", "GlobalAveragePool", "LeakyRelu"),
@@ -39,8 +39,17 @@ def guarded_inputs(graph: Graph) -> frozenset[Value]:
     return frozenset(x for x in graph.inputs.values() if x in guarded and x.dtype in FLOATS)
 
 
-@graph_analysis
 def non_finite_readers(graph: Graph) -> frozenset[Node]:
+    return _non_finite(graph)[0]
+
+
+def non_finite_values(graph: Graph) -> frozenset[Value]:
+    """Of the tensors that are computed at run time."""
+    return _non_finite(graph)[1]
+
+
+@graph_analysis
+def _non_finite(graph: Graph) -> tuple[frozenset[Node], frozenset[Value]]:
     """Values start at a guarded input, a constant, a test for them, or an operator that may leave
     its domain. They end at a layer with weights, which spreads one to its whole output."""
     absorbing = (n for n in graph.nodes if n.op not in _PROPAGATING and not has_weights(n))
@@ -49,7 +58,8 @@ def non_finite_readers(graph: Graph) -> frozenset[Node]:
     unsafe = set(guarded_inputs(graph))
     unsafe.update(node.x for node in graph.nodes if node.op in _TESTS or _tests_itself(node))
     picked = (x for node in graph.nodes if node.op == "Where" for x in node.operands[1:])
-    guarded, readers = _upstream(picked, lambda node: node.op in _PROPAGATING), set()
+    guarded = _upstream(picked, lambda node: node.op in _PROPAGATING or node.op == "Cast")
+    readers = set()
     for node in graph.nodes:
         if has_weights(node) or (node.y not in harmless and node.op in _PROPAGATING):
             continue
@@ -57,9 +67,9 @@ def non_finite_readers(graph: Graph) -> frozenset[Node]:
             readers.add(node)
         # A row of nothing but -inf makes a Softmax give NaN, which only a guard can make sane.
         cleans = node.y not in guarded if node.op == "Softmax" else _cleans(node)
-        if (node in readers and not macs(node) and not cleans) or _leaves_domain(node):
+        if (node in readers and not macs(node) and not cleans) or leaves_domain(node):
             unsafe.update(node.outputs)
-    return frozenset(readers)
+    return frozenset(readers), frozenset(unsafe)
 
 
 def _upstream(values: Iterable[Value], passes: Callable[[Node], bool]) -> set[Value]:
@@ -97,7 +107,8 @@ def _cleans(node: Node) -> bool:
     return node.op == "Cast" and node.x.dtype not in FLOATS
 
 
-def _leaves_domain(node: Node) -> bool:
+def leaves_domain(node: Node) -> bool:
+    """Whether a node may make an infinity or a NaN of finite inputs."""
     if node.y.dtype not in FLOATS:
         return False
     match node.op:

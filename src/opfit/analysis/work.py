@@ -88,6 +88,15 @@ def macs(node: Node) -> int:
             product = (trace(node.x)[0] if node.x.static else node.x).made_by("Mul")
             is_outer = product and elements(node.x) > max(map(elements, product.inputs))
             return elements(node.x) if is_outer else 0
+        case "ai.onnx.ml::LinearClassifier" | "ai.onnx.ml::LinearRegressor":
+            return math.prod(sizes(node.x)[:-1]) * _count(node["coefficients"])
+        case "ai.onnx.ml::SVMRegressor":
+            weights = _count(node["coefficients"]) + _count(node["support_vectors"])
+            return math.prod(sizes(node.x)[:-1]) * weights
+        case "LinearAttention":  # Its state is written and read once for each token.
+            return 2 * elements(y) * math.prod(sizes(node.outputs[-1])[-2:-1])
+        case "CausalConvWithState":
+            return elements(y) * math.prod(sizes(inputs[1])[1:])
         case "If":
             return max(sum(map(macs, body.graph.nodes)) for body in node.bodies)
         case "Loop" | "Scan":
@@ -115,6 +124,10 @@ def _passes(node: Node) -> int | None:
     scanned = node.explicit_inputs[-node["num_scan_inputs"]]
     steps = scanned.dims[(node["scan_input_axes"] or (0,))[0]] if scanned and scanned.dims else None
     return steps if isinstance(steps, int) else None
+
+
+def _count(numbers: object) -> int:
+    return len(numbers) if isinstance(numbers, tuple) else 0
 
 
 def _last(value: Value) -> int:

@@ -14,6 +14,7 @@ from opfit.ir.schemas import OPSET, schema
 from opfit.ir.serialize import single_node_model
 from opfit.ir.types import value_of_type
 
+_ML = "ai.onnx.ml::"
 _MAX_SHAPE_DATA = 64
 _MAX_REMEMBERED = 50_000
 _remembered: dict[Hashable, list[Value]] = {}
@@ -34,6 +35,11 @@ def infer(
         return [Value(x.dtype, shape)]
     if x and x.static and len(inputs) == 1 and (shape := _moved_shape(op, x.shape, attrs)):
         return [Value(x.dtype, shape)]
+    if op == "Compress" and x and x.static and (keep := inputs[1]) and keep.constant:
+        sizes = list(x.shape) if "axis" in attrs else [x.size]
+        axis = attrs.get("axis", 0)
+        sizes[axis] = int(np.count_nonzero(keep.data[: sizes[axis]]))
+        return [Value(x.dtype, sizes)]
     key = (op, count, frozen(attrs), *map(_type_key, inputs))
     outputs = _remembered.get(key)
     if outputs is None:
@@ -125,8 +131,35 @@ def _amend(
         return [Value(y.dtype, sizes.astype(int).tolist())]
     if y.dims is None and op in ("GroupNormalization", "MeanVarianceNormalization"):
         return [x.twin("")]
-    if y.dims is None and op.removeprefix("ai.onnx.ml::") in ("Imputer", "Normalizer", "Scaler"):
-        return [Value(x.dtype if op.endswith("Imputer") else FLOAT32, x.dims)]
+    if op.startswith(_ML):
+        return _of_table(op.removeprefix(_ML), inputs, attrs) or outputs
+    if op == "MaxUnpool" and inputs[2:] and (shape := inputs[2]) and _may_set_a_shape(shape):
+        return [Value(x.dtype, shape.data.tolist())]
+    if op == "Attention" and outputs[1:] and not any(inputs[4:6]):  # With no past, it is the keys.
+        heads = attrs.get("kv_num_heads", 1)
+        for index, new in enumerate(inputs[1 : min(len(outputs), 3)], start=1):
+            if new and new.static:
+                batch, length, width = new.shape[0], *new.shape[-2:]
+                dims = new.shape if new.rank == 4 else (batch, heads, length, width // heads)
+                outputs[index] = Value(new.dtype, dims)
     if y.dims is None and op in ("Slice", "Pad", "Tile", "Resize"):
         return [Value(y.dtype, [None] * x.rank)]
     return outputs
+
+
+def _of_table(name: str, inputs: Sequence[Value | None], attrs: Mapping[str, Any]) -> list[Value]:
+    """The output of an operator of `ai.onnx.ml`, which takes a vector as a table of one row."""
+    x = inputs[0]
+    if not (x and x.dims):
+        return []
+    rows = x.dims[0] if x.rank > 1 else 1
+    match name:
+        case "Imputer" | "Normalizer" | "Scaler":
+            return [Value(x.dtype if name == "Imputer" else FLOAT32, x.dims)]
+        case "LinearRegressor" | "SVMRegressor":
+            return [Value(FLOAT32, (rows, attrs.get("targets", 1)))]
+        case "FeatureVectorizer":
+            return [Value(FLOAT32, (rows, sum(attrs["inputdimensions"])))]
+        case "ArrayFeatureExtractor" if (indices := inputs[1]) and indices.static:
+            return [Value(x.dtype, (*(x.dims[:-1] or (1,)), indices.size))]
+    return []

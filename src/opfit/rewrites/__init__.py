@@ -14,8 +14,8 @@ _FAMILIES = {
     "fuse": "layers",
     "layout": "propagation slice_hoisting images",
     "decompose": "matmul convolutions conv_transpose pooling resize normalizations reductions "
-    "activations arithmetic transcendental slicing indexing dynamic_indexing grid_sample recurrent "
-    "quantized logic onnx_functions",
+    "activations arithmetic transcendental slicing indexing dynamic_indexing scatters grid_sample "
+    "sampling spectral recurrent control_flow classical_ml quantized logic onnx_functions",
     "decompose.contrib": "layers attention group_query_attention quantized",
 }
 

@@ -16,10 +16,12 @@ import onnx
 from opfit import limits
 from opfit.errors import OpfitError
 from opfit.formats.onnx.custom_types import foreign_outputs
+from opfit.formats.onnx.dialect import DROPPED, standardize
 from opfit.formats.onnx.subgraphs import BadNode, Subgraphs, read_subgraphs
 from opfit.formats.onnx.symbolic_shapes import SymbolicShapes
 from opfit.formats.onnx.tensors import TensorReader
 from opfit.formats.onnx.toposort import BROKEN_GRAPH, in_order
+from opfit.formats.onnx.unrolling import LOOPS, SEQUENCE_READERS, NotFixed, Unroller
 from opfit.formats.onnx.upgrade import Draft, upgrade
 from opfit.formats.onnx.validity import require_form, require_sense
 from opfit.ir.builder import Builder
@@ -157,12 +159,16 @@ class Reader:
             subgraphs = self._subgraphs(attributes, scope)
             if subgraphs and subgraphs.failures:
                 return self._only_branch(op, name, subgraphs)
-            draft = _drafted(op, inputs, attributes, proto.output, scope.opset, subgraphs)
-            outputs = self._outputs(draft, proto.output, scope)
-            defined = None if self._origin else schema(op, scope.opset)
-            written_as = (op, defined.since_version) if defined else None
             origin = self._origin or Origin((name,))
+            draft = _drafted(op, inputs, attributes, proto.output)
+            if not self._origin:
+                self._builder.origin = Origin((f"{name}/input",))
+                standardize(self._builder, draft, scope.opset)
+            _complete(draft, scope.opset, subgraphs)
+            outputs = self._outputs(draft, proto.output, scope)
+            written_as = None if self._origin else _version(op, scope.opset)
             node = Node(draft.op, draft.inputs, draft.attrs, outputs, origin, written_as)
+            node = _with_fixed_lengths(node)
             require_sense(node)
             return self._settle(node)
         except _MEANINGLESS as error:
@@ -227,6 +233,11 @@ class Reader:
         """The node's outputs, as constants where they are."""
         if constant := self._shapes.constant_for(node):
             return [constant]
+        if node.op == "EyeLike" and node.static:  # It reads nothing but the shape.
+            zeros = np.broadcast_to(np.zeros((), node.x.dtype), node.x.shape)
+            node = node.with_inputs([Value.of(zeros)])
+        if node.op == "SequenceLength" and (length := _unrolled(node)):
+            return length
         if not node.activations:
             if node.op == "DequantizeLinear" and node.static:
                 return [quantized_weights(node)]
@@ -279,19 +290,41 @@ def _drafted(
     inputs: list[Value | None],
     attributes: list[onnx.AttributeProto],
     output_names: Sequence[str],
-    opset: int,
-    subgraphs: Subgraphs | None,
 ) -> Draft:
     count = max(index for index, given in enumerate(output_names) if given or not index) + 1
     attrs = {attribute.name: plain_attribute(attribute) for attribute in attributes}
-    draft = Draft(op, list(inputs), attrs, count)
+    return Draft(op, list(inputs), attrs, count)
+
+
+def _complete(draft: Draft, opset: int, subgraphs: Subgraphs | None) -> None:
     upgrade(draft, opset)
     if subgraphs:
-        if op == "Loop":  # Its two optional inputs must keep their places.
+        if draft.op == "Loop":  # Its two optional inputs must keep their places.
             draft.inputs += [None] * (2 - len(draft.inputs))
         draft.inputs += subgraphs.captured
         draft.attrs |= subgraphs.bodies
-    return draft
+
+
+def _version(op: str, opset: int) -> tuple[str, int] | None:
+    defined = schema(op, opset)
+    return (op, defined.since_version) if defined else (op, 1) if op in DROPPED else None
+
+
+def _with_fixed_lengths(node: Node) -> Node:
+    """A loop, or a node that reads a sequence, with the shapes that unrolling shows."""
+    if node.op not in (*LOOPS, *SEQUENCE_READERS) or all(y.static for y in node.outputs):
+        return node
+    results = _unrolled(node) or node.outputs
+    outputs = [(new if new.static else old).twin("") for old, new in zip(node.outputs, results)]
+    return Node(node.op, node.inputs, node.attrs, outputs, node.origin, node.written_as)
+
+
+def _unrolled(node: Node) -> Sequence[Value] | None:
+    """None also if a pass makes no sense: running the original will then say why."""
+    try:
+        return Unroller(Builder()).outputs(node)
+    except (NotFixed, OpfitError, *_MEANINGLESS):
+        return None
 
 
 def _resolved(
@@ -300,6 +333,8 @@ def _resolved(
     """A node's attributes, with references to the enclosing function's attributes filled in."""
     resolved = []
     for attribute in attributes:
+        if attribute.name.startswith("__"):  # A tool's own note, which ONNX lets any node carry.
+            continue
         if not attribute.ref_attr_name:
             resolved.append(attribute)
         elif attribute.ref_attr_name in arguments:

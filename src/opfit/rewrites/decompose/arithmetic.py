@@ -88,6 +88,22 @@ def pow_as_products(b: Rewriter, node: Node) -> Value:
     return b.op("Reciprocal", y) if exponent < 0 else y
 
 
+@rewrite("Pow", finite_only=True, examples=["x[2,4] #p=[3.0,0.0,1.0,6.0] | y = Pow(x, p)"])
+def pow_by_squaring(b: Rewriter, node: Node) -> Value:
+    """Whole powers that differ from cell to cell multiply the squares that their bits pick."""
+    require_float(node.x)
+    exponents = known(node.inputs[1])
+    is_whole = ((exponents % 1 == 0) & (exponents >= 0) & (exponents <= _MAX_POWER)).all()
+    require(is_whole and exponents.min() < exponents.max(), "they are not small, whole and unlike")
+    square, left, factors = node.x, exponents.astype(np.int64), []
+    while left.any():
+        bit, left = (left % 2).astype(square.dtype), left // 2
+        factors.append(b.add(b.mul(square, bit), 1 - bit))
+        if left.any():  # A square that is not needed could overflow.
+            square = b.mul(b.mul(square, (left > 0).astype(square.dtype)), square)
+    return reduce(b.mul, factors)
+
+
 @rewrite("Pow", examples=["+x[2,3] #p=0.3 | y = Pow(x, p)", "#a=10.0 x[3] | y = Pow(a, x)"])
 def pow_as_exp(b: Rewriter, node: Node) -> Value:
     """A power of a positive base is the Exp of a multiple of its Log."""

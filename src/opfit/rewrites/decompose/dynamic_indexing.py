@@ -27,7 +27,7 @@ _BEST = "z[3,4] | v, i = TopK<k=2>(z) "
 _PAIRS = "z[5,2,3] | i = ArgMax<axis=2, keepdims=0>(z) "
 
 
-def _from_the_front(b: Rewriter, indices: Value, sizes: Sequence[int] | int) -> Value:
+def from_the_front(b: Rewriter, indices: Value, sizes: Sequence[int] | int) -> Value:
     """Indices as floats, with the negative ones counted from the end."""
     places = b.cast(indices, FLOAT32)
     if bounds(indices).low >= 0:
@@ -35,10 +35,10 @@ def _from_the_front(b: Rewriter, indices: Value, sizes: Sequence[int] | int) -> 
     return b.sub(places, b.mul(b.clip(places, -1, 0), np.array(sizes, FLOAT32)))
 
 
-def _rows(b: Rewriter, coordinates: Value, sizes: Sequence[int]) -> Value:
+def flat_rows(b: Rewriter, coordinates: Value, sizes: Sequence[int]) -> Value:
     """Coordinates along the last axis, as one index each into the axes that they address."""
     require(b.holds_integers(math.prod(sizes), FLOAT32), "the floats cannot hold the indices")
-    places = b.reshape(_from_the_front(b, coordinates, sizes), (-1, len(sizes)))
+    places = b.reshape(from_the_front(b, coordinates, sizes), (-1, len(sizes)))
     index = b.slice(places, 1, 0, 1)
     for axis, size in enumerate(sizes[1:], start=1):
         index = b.add(b.mul(index, size), b.slice(places, 1, axis, axis + 1))
@@ -68,50 +68,17 @@ def gather_by_flat_index(b: Rewriter, node: Node) -> Value:
         batch = node["batch_dims"]
         addressed = x.shape[batch : batch + indices.shape[-1]]
         samples, cells = math.prod(x.shape[:batch]), math.prod(addressed)
-        rows = b.reshape(_rows(b, indices, addressed), (samples, -1))
+        rows = b.reshape(flat_rows(b, indices, addressed), (samples, -1))
         rows = b.add(rows, np.arange(samples, dtype=FLOAT32).reshape(-1, 1) * cells)
         table = b.reshape(x, (samples * cells, -1))
     else:
         axis = params.axis(node)
         corner = tuple(slice(1 if a == axis else n) for a, n in enumerate(indices.shape))
         starts = np.arange(x.size, dtype=FLOAT32).reshape(x.shape)[corner]
-        places = _from_the_front(b, indices, x.shape[axis])
+        places = from_the_front(b, indices, x.shape[axis])
         rows = b.add(b.mul(places, math.prod(x.shape[axis + 1 :])), starts)
         table = b.reshape(x, (-1, 1))
     return b.reshape(_gather_rows(b, table, b.reshape(rows, (-1,))), node.y.shape)
-
-
-@rewrite(
-    "ScatterND",
-    finite_only=True,
-    examples=[
-        "x[2,2,4] u[5,4] z[5,2,2] | i = ArgMax<axis=2, keepdims=0>(z) y = ScatterND(x, i, u)",
-        "x[4,5] u[2,5] z[4] #s=[2,1] | v, k = TopK<k=2>(z) "
-        "i = Reshape(k, s) y = ScatterND(x, i, u)",
-        "x[3,3,4] u[5,4] " + _PAIRS + 'y = ScatterND<reduction="add">(x, i, u)',
-    ],
-)
-def scatter_as_product(b: Rewriter, node: Node) -> Value:
-    """ScatterND, as into a key and value cache, is a product with a single 1 for each update."""
-    x, indices, updates = node.operands
-    require_float(x)
-    require(node["reduction"] in ("none", "add"), "it takes a product or an extreme")
-    addressed = x.shape[: indices.shape[-1]]
-    cells, rows = math.prod(addressed), _rows(b, indices, addressed)
-    require_table(max(cells, rows.size) * rows.size)
-    places = np.arange(cells, dtype=FLOAT32).reshape(-1, 1)
-    hot = b.cast(tent(b, b.sub(b.reshape(rows, (1, -1)), places)), x.dtype)
-    kept = b.reshape(x, (cells, -1))
-    if node["reduction"] == "none":
-        if rows.size > 1:  # Of several updates to one cell, as padding makes, the last one counts.
-            same = tent(b, b.sub(b.reshape(rows, (1, -1)), b.reshape(rows, (-1, 1))))
-            later = b.op(
-                "ReduceSum", b.mul(same, np.tri(rows.size, k=-1, dtype=FLOAT32)), axes=(0,)
-            )
-            hot = b.mul(hot, b.cast(b.sub(1, b.clip(later, 0, 1)), x.dtype))
-        kept = b.mul(kept, b.sub(1, b.clip(b.op("ReduceSum", hot, axes=(1,)), 0, 1)))
-    written = b.op("MatMul", hot, b.reshape(updates, (rows.size, -1)))
-    return b.reshape(b.add(kept, written), x.shape)
 
 
 @rewrite("TopK", exactness="exact", examples=["x[3,7] | y, i = TopK<k=2, largest=0>(x)"])

@@ -8,7 +8,7 @@ import numpy as np
 
 from opfit.analysis.bounds import bounds
 from opfit.ir import params
-from opfit.ir.graph import FLOAT32, Array, DType, Node, Value
+from opfit.ir.graph import FLOAT32, FLOATS, Array, DType, Node, Value
 from opfit.rewrites.base import (
     Rewriter,
     known,
@@ -18,6 +18,7 @@ from opfit.rewrites.base import (
     require_table,
     rewrite,
 )
+from opfit.rewrites.decompose.arithmetic import truncated
 from opfit.rewrites.decompose.reductions import along
 
 _X = "x[3,7,2] "
@@ -126,7 +127,7 @@ def _moved_cells(node: Node, *data: Value) -> Array:
     return known(cells)
 
 
-def _gathered(b: Rewriter, data: list[Value], cells: Array) -> Value:
+def gathered(b: Rewriter, data: list[Value], cells: Array) -> Value:
     """The given cells of `data` laid end to end, by a Gather along as short an axis as will do."""
     shape = cells.shape
     splits = [(i, j) for i in range(len(shape) + 1) for j in range(i, len(shape) + 1)]
@@ -148,31 +149,41 @@ def _gathered(b: Rewriter, data: list[Value], cells: Array) -> Value:
 
 @rewrite(
     ("GatherElements", "GatherND", "ReverseSequence", "ScatterElements", "ScatterND"),
+    ("Compress", "TensorScatter"),
     exactness="exact",
     examples=[
         _X + "#i=[[0,6],[2,-1]] | y = GatherND(x, i)",
         _X + "#i=[[2],[0]] u[2,7,2] | y = ScatterND(x, i, u)",
         "x[2,3] #i=[[2,0],[1,1]] | y = GatherElements<axis=1>(x, i)",
         "x[4,2] #n=[3,4] | y = ReverseSequence(x, n)",
+        _X + "#keep=[true,false,true] | y = Compress<axis=1>(x, keep)",
+        _X + 'u[3,2,2] #i=[6,0,3] | y = TensorScatter<mode="circular">(x, u, i)',
     ],
 )
 def constant_indexing_as_gather(b: Rewriter, node: Node) -> Value:
     """Any gather or scatter with constant indices is one plain Gather."""
-    require(node.operands[1].constant and node.y.size, "the indices are not constant")
+    data, indices = [node.x, *node.operands[2:]], node.operands[1:2]
+    if node.op == "TensorScatter":
+        data, indices = node.operands[:2], node.operands[2:]
+    require(all(x.constant for x in indices) and node.y.size, "the indices are not constant")
     require(node.get("reduction") in (None, "none"), "it combines values")
-    data = [node.x, *node.operands[2:]]
-    return _gathered(b, data, _moved_cells(node, *data))
+    return gathered(b, data, _moved_cells(node, *data))
 
 
 @rewrite(
     "OneHot",
     exactness="exact",
-    examples=["#n=7 #v=[0.5,3.0] " + _PICKED + "y = OneHot<axis=0>(i, n, v)"],
+    examples=[
+        "#n=7 #v=[0.5,3.0] " + _PICKED + "y = OneHot<axis=0>(i, n, v)",
+        "x[4,2] #n=3.0 #v=[0.0,1.0] | y = OneHot(x, n, v)",
+    ],
 )
 def one_hot_by_arithmetic(b: Rewriter, node: Node) -> Value:
     """OneHot measures the distance from each index to each place."""
     indices, _, values = node.operands
-    require(indices.dtype.kind in "iu", "the indices are not integers")
+    if indices.dtype in FLOATS:
+        require(b.is_finite, "an index may be NaN")
+        indices = truncated(b, indices)
     off, on = known(values).tolist()
     is_held = all(math.isfinite(value) and float(np.float32(value)) == value for value in (off, on))
     require(is_held, "floats cannot hold the two values")
@@ -181,3 +192,30 @@ def one_hot_by_arithmetic(b: Rewriter, node: Node) -> Value:
     hot = b.transpose(hot, [*range(axis), indices.rank, *range(axis, indices.rank)])
     y = b.mul(hot, on)
     return b.carry(b.add(y, b.mul(b.sub(1, hot), off)) if off else y, node.y.dtype)
+
+
+@rewrite(
+    "NegativeLogLikelihoodLoss",
+    finite_only=True,
+    examples=[
+        "x[4,7] +#w[7] " + _PICKED + "y = NegativeLogLikelihoodLoss(x, i, w)",
+        'x[2,3,2] #i=[[0,-9],[2,1]] | y = NegativeLogLikelihoodLoss<reduction="none", '
+        "ignore_index=-9>(x, i)",
+        "x[3,4] #i=[1,3,0] | y = NegativeLogLikelihoodLoss<ignore_index=3>(x, i)",
+    ],
+)
+def loss_as_weighted_sum(b: Rewriter, node: Node) -> Value:
+    """A negative log likelihood is a sum, weighted by a single 1 for each label."""
+    (x, labels), given = node.operands[:2], node.input(2)
+    require_table(x.size)
+    classes, ignored = x.shape[1], node["ignore_index"]
+    weights = one_hot(b, labels, classes, x.dtype)
+    if ignored is not None:
+        is_ignored = b.reshape(b.op("Equal", labels, ignored), (*labels.shape, 1))
+        weights = b.mul(weights, b.sub(1, b.cast(is_ignored, x.dtype)))
+    weights = b.mul(weights, given) if given else weights
+    weights = b.transpose(weights, (0, x.rank - 1, *range(1, x.rank - 1)))
+    if node["reduction"] == "mean":
+        weights = b.div(weights, b.op("ReduceSum", weights))
+    axes = (1,) if node["reduction"] == "none" else tuple(range(x.rank))
+    return b.op("ReduceSum", b.mul(x, b.op("Neg", weights)), axes=axes, keepdims=0)

@@ -12,6 +12,7 @@ from contextlib import nullcontext
 import numpy as np
 
 from opfit.analysis.bounds import bounds
+from opfit.ir.builder import Builder
 from opfit.ir.graph import BOOL, FLOAT32, FLOAT64, FLOATS, INT32, INT64, DType, Node, Value
 from opfit.ir.schemas import COMPARISONS, RANDOM
 from opfit.ir.views import trace
@@ -36,11 +37,16 @@ def where_as_arithmetic(b: Rewriter, node: Node) -> Value:
     """Where is m * a + (1 - m) * b, with the condition as a mask m."""
     condition, first, second = node.operands
     require_float(first)
-    mask = b.cast(condition, first.dtype)
+    y = blend(b, b.cast(condition, first.dtype), first, second)
+    return b.op("Expand", y, shape=node.y.shape)
+
+
+def blend(b: Builder, mask: Value, first: Value, second: Value) -> Value:
+    """`first` where a mask is 1 and `second` where it is 0. What is not picked must be finite."""
     terms = [] if first.scalar == 0 else [b.mul(mask, first)]
     if second.scalar != 0 or not terms:
         terms.append(b.mul(b.sub(1, mask), second))
-    return b.op("Expand", b.add(*terms) if len(terms) == 2 else terms[0], shape=node.y.shape)
+    return b.add(*terms) if len(terms) == 2 else terms[0]
 
 
 @rewrite(

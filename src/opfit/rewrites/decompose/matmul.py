@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import string
 from collections.abc import Iterator
+from functools import reduce
 
 import numpy as np
 
@@ -198,3 +199,28 @@ def _simple_term(
     x = b.op("ReduceSum", x, axes=summed) if summed else x
     long = [axis for axis, size in enumerate(x.shape) if size != 1]
     return b.reshape(x, [x.shape[axis] for axis in long]), [labels[axis] for axis in long]
+
+
+@rewrite("Det", examples=[f"x[4,{n},{n}] | y = Det(x)" for n in (1, 2, 3)])
+def determinant_by_cofactors(b: Rewriter, node: Node) -> Value:
+    """A determinant of up to three rows is a sum of products."""
+    size = node.x.shape[-1]
+    require(size <= 3, "a larger matrix needs pivots")
+    x = b.reshape(node.x, (-1, size, size))
+    if size == 3:  # With the first row's direction taken out of the others, less cancels.
+        top, others = b.slice(x, 1, 0, 1), b.slice(x, 1, 1, 3)
+        peak = b.op("ReduceMax", b.op("Abs", top), axes=(2,))
+        unit = b.div(top, b.clip(peak, 1 / b.largest(x.dtype), None))
+        along, length = (b.op("ReduceSum", b.mul(rows, unit), axes=(2,)) for rows in (others, unit))
+        x = b.concat([top, b.sub(others, b.mul(b.div(along, b.clip(length, 1, None)), unit))], 1)
+    flat = b.reshape(x, (-1, size * size))
+
+    def minor(row: int, columns: list[int]) -> Value:
+        cells = [b.slice(flat, 1, row * size + c, row * size + c + 1) for c in columns]
+        if len(cells) == 1:
+            return cells[0]
+        rests = ([c for c in columns if c != column] for column in columns)
+        terms = [b.mul(cell, minor(row + 1, rest)) for cell, rest in zip(cells, rests)]
+        return b.sub(reduce(b.add, terms[::2]), terms[1])
+
+    return b.reshape(minor(0, list(range(size))), node.y.shape)

@@ -66,6 +66,28 @@ def batch_norm_as_affine(b: Rewriter, node: Node) -> Value:
 
 
 @rewrite(
+    "BatchNormalization",
+    examples=[
+        "x[4,3,5] #s[3] #c[3] #m[3] +#v[3] | "
+        "y, mean, variance = BatchNormalization<training_mode=1>(x, s, c, m, v)"
+    ],
+)
+def batch_norm_of_the_batch(b: Rewriter, node: Node) -> Replacement:
+    """A BatchNormalization in training mode takes its statistics from the batch."""
+    require(node["training_mode"], "it has fixed statistics")
+    x, scale, shift, *running = node.operands
+    require(all(part.dtype == x.dtype for part in node.operands), "it mixes types")
+    axes, momentum = (0, *range(2, x.rank)), node["momentum"]
+    y = _standardized(b, x, axes, node["epsilon"], centre=True).y
+    y = b.add(b.mul(y, per_channel(b, scale, x.rank)), per_channel(b, shift, x.rank))
+    mean = b.op("ReduceMean", x, axes=axes)
+    apart = b.sub(x, mean)
+    seen = mean, b.op("ReduceMean", b.mul(apart, apart), axes=axes)
+    steps = (b.mul(b.reshape(statistic, (-1,)), 1 - momentum) for statistic in seen)
+    return [y, *(b.add(step, b.mul(old, momentum)) for step, old in zip(steps, running))]
+
+
+@rewrite(
     "LayerNormalization",
     "RMSNormalization",
     examples=[

@@ -22,12 +22,13 @@ _UNSTABLE = (
 
 @rewrite(
     "Attention",
+    "LinearAttention",
     "RotaryEmbedding",
     phase="open",
     examples=["q[1,2,3,4] k[1,2,5,4] v[1,2,5,4] | y = Attention(q, k, v)"],
 )
 def open_attention(b: Rewriter, node: Node) -> Replacement:
-    """Attention and RotaryEmbedding are opened early, and then treated like any export."""
+    """Attention operators and RotaryEmbedding are opened early, and treated like any export."""
     return onnx_definition.build(b, node)
 
 

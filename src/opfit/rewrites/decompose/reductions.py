@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import math
+from itertools import accumulate
 
 import numpy as np
 
+from opfit.analysis.bounds import bounds
 from opfit.ir import params
 from opfit.ir.graph import INT64, Node, Value
 from opfit.ir.schemas import REDUCTIONS
-from opfit.rewrites.base import Rewriter, require, require_float, require_table, rewrite
+from opfit.rewrites.base import (
+    Rewriter,
+    known,
+    require,
+    require_copies,
+    require_float,
+    require_table,
+    rewrite,
+)
 from opfit.rewrites.decompose.norm_scaling import scaled_root
 from opfit.rewrites.layout.layouts import Layout, by_role, enter, leave, stored_layout
 
@@ -238,6 +248,27 @@ def cumulative_sum_by_doubling(b: Rewriter, node: Node) -> Value:
     return y
 
 
-def shifted(b: Rewriter, x: Value, axis: int, by: int) -> Value:
-    """`x` moved toward the end of an axis, with zeros coming in."""
-    return b.op("Pad", x, pads=params.axis_pads(x.rank, axis, by, -by))
+@rewrite(
+    "CumProd",
+    examples=[
+        "x[2,5] #a=1 | y = CumProd<exclusive=1, reverse=1>(x, a)",
+        "x[7,2] #a=0 | t = Sigmoid(x) y = CumProd<exclusive=1>(t, a)",
+    ],
+)
+def cumulative_product_by_steps(b: Rewriter, node: Node) -> Value:
+    """CumProd multiplies cell by cell, or by doubling where no partial product can overflow."""
+    axis, sign = int(known(node.input(1)).item()) % node.x.rank, -1 if node["reverse"] else 1
+    size = node.x.shape[axis]
+    y = shifted(b, node.x, axis, sign, fill=1) if node["exclusive"] else node.x
+    if bounds(node.x).within(-1, 1):
+        for power in range(math.ceil(math.log2(size))):
+            y = b.mul(y, shifted(b, y, axis, sign * 2**power, fill=1))
+        return y
+    require_copies(size)
+    cells = [b.slice(y, axis, index, index + 1) for index in range(size)]
+    return b.concat([*accumulate(cells[::sign], b.mul)][::sign], axis)
+
+
+def shifted(b: Rewriter, x: Value, axis: int, by: int, fill: float | None = None) -> Value:
+    """`x` moved toward the end of an axis, with zeros or a fill coming in."""
+    return b.op("Pad", x, pads=params.axis_pads(x.rank, axis, by, -by), constant_value=fill)

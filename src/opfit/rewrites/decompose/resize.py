@@ -31,6 +31,10 @@ _ALIGNED = (
     + 'Resize<sizes=[1,2,8,15], mode="linear", coordinate_transformation_mode="align_corners">(x)'
 )
 _CUBIC = _X + 'Resize<scales=[1.0,1.0,1.5,0.7], mode="cubic">(x)'
+_CROP = (
+    _X + 'Resize<sizes=[3,4], axes=[3,2], roi=[0.4,-0.2,1.3,0.8], mode="linear", '
+    'extrapolation_value=2.0, coordinate_transformation_mode="tf_crop_and_resize">(x)'
+)
 _TRIPLE = _X + "Resize<scales=[1.0,1.0,3.0,2.0]>(x)"
 
 
@@ -45,17 +49,31 @@ def _matrix(size: int, target: tuple[tuple[str, Any], ...]) -> Array:
     return y.data.reshape(size, -1)
 
 
-def _matrices(node: Node, attrs: Mapping[str, Any] | None = None) -> dict[int, Array]:
+def _boxes(node: Node) -> dict[int, tuple[float, ...]]:
+    """Where the crop starts and ends on each axis that is cropped."""
+    if not node["roi"] or node[_MODE[1]] != "tf_crop_and_resize":
+        return {}
+    axes = [axis % node.x.rank for axis in node["axes"] or range(node.x.rank)]
+    ends = {axis: node["roi"][index :: len(axes)] for index, axis in enumerate(axes)}
+    return {axis: box for axis, box in ends.items() if box != (0, 1)}
+
+
+def _matrices(
+    node: Node, attrs: Mapping[str, Any] | None = None, crops: bool = False
+) -> dict[int, Array]:
     """The matrix of each axis that changes, by the node's own mode or by another."""
-    require(not node["roi"] or node[_MODE[1]] != "tf_crop_and_resize", "it crops")
+    boxes = _boxes(node)
+    require(crops or not boxes, "it crops")
     mode = attrs or {name: node.attrs[name] for name in (*_MODE, *_KERNEL) if name in node.attrs}
     by_scale = not attrs and (node["scales"] or node["keep_aspect_ratio_policy"] != "stretch")
     found = {}
     for axis, scale in enumerate(params.resize_scales(node)):
         size, cells = node.x.shape[axis], node.y.shape[axis]
-        if scale != 1:
+        if scale != 1 or axis in boxes:
             target = ("scales", (1, 1, 1, scale)) if by_scale else ("sizes", (1, size, 1, cells))
-            found[axis] = _matrix(size, (target, *mode.items()))
+            start, end = boxes.get(axis, (0, 1))
+            roi = (0, 0, 0, start, 1, 1, 1, end) if node["roi"] else None
+            found[axis] = _matrix(size, (target, ("roi", roi), *mode.items()))
             require(found[axis].shape[1] == cells, "the scale rounds another way")
     return found
 
@@ -166,12 +184,26 @@ def _weighted(b: Rewriter, x: Value, axis: int, weights: Array) -> Value:
     return b.mul(x, b.constant(weights.reshape([-1] + [1] * (x.rank - 1 - axis)), x.dtype))
 
 
-@rewrite("Resize", finite_only=True, examples=[_ALIGNED, _CUBIC, _X + "Resize<sizes=[1,2,3,7]>(x)"])
+def _extrapolated(b: Rewriter, node: Node, y: Value, matrices: Mapping[int, Array]) -> Value:
+    """`y` with a crop's fill in the cells that lie outside the image, which have no weights."""
+    inside = np.ones((), bool)
+    for axis, matrix in matrices.items():
+        inside = inside & matrix.any(axis=0).reshape([-1] + [1] * (y.rank - 1 - axis))
+    if inside.all() or not node["extrapolation_value"]:
+        return y
+    return b.add(y, b.constant(np.where(inside, 0, node["extrapolation_value"]), y.dtype))
+
+
+@rewrite(
+    "Resize",
+    finite_only=True,
+    examples=[_ALIGNED, _CUBIC, _CROP, _X + "Resize<sizes=[1,2,3,7]>(x)"],
+)
 def resize_as_gathers(b: Rewriter, node: Node) -> Value:
     """A Resize is, axis by axis, a weighted sum of a few Gathers."""
-    y = node.x
-    for axis, matrix in _matrices(node).items():
-        taps = int((matrix != 0).sum(axis=0).max())
+    y, matrices = node.x, _matrices(node, crops=True)
+    for axis, matrix in matrices.items():
+        taps = int((matrix != 0).sum(axis=0).max(initial=1))
         require(taps <= _MAX_TAPS, "it mixes too many cells")
         b.expect(3 * taps - 3, 7 * (taps - 1) * node.y.size)  # On the last axis.
         terms = []
@@ -179,7 +211,7 @@ def resize_as_gathers(b: Rewriter, node: Node) -> Value:
             weights = matrix[rows, np.arange(rows.size)]
             terms.append(_weighted(b, b.op("Gather", y, rows, axis=axis), axis, weights))
         y = reduce(b.add, terms)
-    return y
+    return _extrapolated(b, node, y, matrices)
 
 
 @rewrite("Resize", finite_only=True, examples=[_ALIGNED])
@@ -208,15 +240,15 @@ def resize_by_nearest(b: Rewriter, node: Node) -> Value:
 @rewrite(
     "Resize",
     finite_only=True,
-    examples=[_CUBIC, _X + 'Resize<sizes=[1,2,2,2], mode="linear", antialias=1>(x)'],
+    examples=[_CUBIC, _CROP, _X + 'Resize<sizes=[1,2,2,2], mode="linear", antialias=1>(x)'],
 )
 def resize_as_products(b: Rewriter, node: Node) -> Value:
     """A Resize is a product with a constant matrix on each axis."""
     require_float(node.x)
-    y = node.x
-    for axis, matrix in _matrices(node).items():
+    y, matrices = node.x, _matrices(node, crops=True)
+    for axis, matrix in matrices.items():
         y = along(b, y, axis, b.constant(matrix, y.dtype))
-    return y
+    return _extrapolated(b, node, y, matrices)
 
 
 @rewrite("Resize", exactness="approximate", examples=["+" + _ALIGNED])
