@@ -225,6 +225,16 @@ def test_deep_nesting(tmp_path, depth, message):
     refused(message, tmp_path / "m.onnx")
 
 
+def test_calibration_samples_that_the_model_cannot_run_on_are_blamed(tmp_path):
+    text = "(int64[4] i) => (float[] y) { x = Gather(table, i) y = MatMul(x, w) }"
+    embedding = model(text, table=normal(16, 8), w=normal(8, 8))
+    ids = np.random.default_rng(0).integers(0, 16, (16, 4))
+    ids[3:, 0] = 99
+    with pytest.raises(OpfitError, match="cannot be run on the samples"):
+        fit(embedding, "sima", tmp_path / "out", calibration={"i": ids}, verify=False)
+    assert not (tmp_path / "out").exists()
+
+
 def test_a_fault_is_blamed_on_the_model_only_if_it_cannot_run():
     text = '(float[3] x) => (float[] y) { y = Pad<mode="reflect">(x, pads) }'
     for pads, expected in (([1, 1], ZeroDivisionError), ([9, 9], OpfitError)):
