@@ -17,6 +17,7 @@ from opfit.ir.types import value_of_type
 _SCALES = (1.0, 3.0, 0.3)
 _ZERO_SHARE, _OUTLIER_SHARE, _OUTLIER_GAIN = 0.05, 0.02, 6
 _INTEGER_RANGE, _LARGEST_COUNT = 100, 8
+_LEAST_IMAGE_SIDE = 16
 _WORDS = np.array(["", "a", "fit", "model", "Edge case"], object)
 
 
@@ -58,9 +59,23 @@ class Prober:
 
 
 def plain_probes(graph: Graph, count: int = 7) -> list[dict[str, Any]]:
-    """Stand-ins for real samples: at a scale of 1, and positive where the model needs that."""
-    prober = Prober(graph, graph.inputs)
-    return [prober.probe(index * len(_SCALES), Style.GUARDED) for index in range(count)]
+    """Stand-ins for real samples: at a scale of 1, and positive where the model needs that.
+
+    A colour image lies between 0 and 1, which every usual way of scaling pixels allows.
+    """
+    images = {name: x for name, x in graph.inputs.items() if _is_colour_image(x)}
+    others, pictures = Prober(graph, graph.inputs), Prober(graph, images)
+    return [
+        others.probe(index, Style.GUARDED) | pictures.probe(index, Style.POSITIVE)
+        for index in range(0, count * len(_SCALES), len(_SCALES))
+    ]
+
+
+def _is_colour_image(x: Value) -> bool:
+    if x.dtype not in FLOATS or not x.static or x.rank != 4:
+        return False
+    fewest, *sides = sorted(x.shape[1:])
+    return fewest == 3 != x.shape[2] and min(sides) >= _LEAST_IMAGE_SIDE
 
 
 class _Draw:
