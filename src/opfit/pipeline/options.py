@@ -92,7 +92,10 @@ def pinned_nodes(graph: Graph, patterns: Collection[str], cuts: Collection[str])
 
 
 def _matches(node: Node, pattern: str) -> bool:
-    return any(text == pattern or fnmatchcase(text, pattern) for text in (node.name, node.op))
+    return any(
+        text == pattern or fnmatchcase(text, pattern)
+        for text in (node.name, node.op, node.written_op)
+    )
 
 
 def _beyond(graph: Graph, cuts: Collection[str]) -> list[Node]:
