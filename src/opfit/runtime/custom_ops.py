@@ -23,12 +23,12 @@ class CustomOps:
         self._by_name = {node.name: node for node in self.nodes}
         guessed = _guessed_types(graph) if self.nodes else {}
         self.fed = {
-            _port(node, "output", index): guessed.get(value, value)
+            port(node, "output", index): guessed.get(value, value)
             for node in self.nodes
             for index, value in enumerate(node.outputs)
         }
         self.compared = [
-            _port(node, "input", index) for node in self.nodes for index in _computed_inputs(node)
+            port(node, "input", index) for node in self.nodes for index in _computed_inputs(node)
         ]
 
     def cut(self, graph: onnx.GraphProto) -> None:
@@ -41,17 +41,17 @@ class CustomOps:
             if node is None or split_op(node.op)[1] != proto.op_type:
                 continue
             for index in _computed_inputs(node):
-                port = graph.output.add(name=_port(node, "input", index)).name
+                port = graph.output.add(name=port(node, "input", index)).name
                 graph.node.add(op_type="Identity", input=[proto.input[index]], output=[port])
             for index, name in enumerate(proto.output[: len(node.outputs)]):
-                port = _port(node, "output", index)
+                port = port(node, "output", index)
                 if name:
                     graph.input.add(name=port, type=type_of(self.fed[port]))
                     graph.node.add(op_type="Identity", input=[port], output=[name])
             del graph.node[position]
 
 
-def _port(node: Node, side: str, index: int) -> str:
+def port(node: Node, side: str, index: int) -> str:
     return f"{side} {index} of {node.name}"
 
 
