@@ -23,7 +23,7 @@ CASES = [
 
 
 class Agreeable(Rewriter):
-    """Stands for a target that takes whatever the rewrite makes, and nothing else."""
+    """Stands for a target that takes whatever the rewrite makes, and small tiles."""
 
     def __init__(self, arithmetic, is_finite):
         super().__init__(arithmetic)
@@ -35,7 +35,10 @@ class Agreeable(Rewriter):
         return super().place(node)
 
     def accepts(self, node):
-        return node in self._made
+        is_probe = not node.origin.nodes and node not in self._made
+        return node in self._made or (
+            is_probe and max(x.rank and max(x.shape) for x in node.operands) <= 5
+        )
 
     can_lower = accepts
 

@@ -15,7 +15,8 @@ _FAMILIES = {
     "layout": "propagation slice_hoisting images",
     "decompose": "matmul convolutions conv_transpose pooling resize normalizations reductions "
     "activations arithmetic transcendental slicing indexing dynamic_indexing scatters grid_sample "
-    "sampling spectral recurrent control_flow classical_ml quantized logic onnx_functions",
+    "sampling spectral recurrent control_flow classical_ml quantized logic tiling "
+    "onnx_functions",
     "decompose.contrib": "layers attention group_query_attention quantized",
 }
 

@@ -41,13 +41,13 @@ class CustomOps:
             if node is None or split_op(node.op)[1] != proto.op_type:
                 continue
             for index in _computed_inputs(node):
-                port = graph.output.add(name=port(node, "input", index)).name
-                graph.node.add(op_type="Identity", input=[proto.input[index]], output=[port])
+                read = graph.output.add(name=port(node, "input", index)).name
+                graph.node.add(op_type="Identity", input=[proto.input[index]], output=[read])
             for index, name in enumerate(proto.output[: len(node.outputs)]):
-                port = port(node, "output", index)
+                fed = port(node, "output", index)
                 if name:
-                    graph.input.add(name=port, type=type_of(self.fed[port]))
-                    graph.node.add(op_type="Identity", input=[port], output=[name])
+                    graph.input.add(name=fed, type=type_of(self.fed[fed]))
+                    graph.node.add(op_type="Identity", input=[fed], output=[name])
             del graph.node[position]
 
 

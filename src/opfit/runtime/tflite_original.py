@@ -14,8 +14,7 @@ from opfit.formats.tflite.source import Tensor
 from opfit.formats.tflite.state import Resource
 from opfit.ir.graph import FLOAT32, Array
 from opfit.runtime import litert
-from opfit.runtime.custom_ops import CustomOps
-from opfit.runtime.custom_ops import _port as port
+from opfit.runtime.custom_ops import CustomOps, port
 from opfit.runtime.litert_edits import Edits, Variable
 from opfit.runtime.litert_process import LiteRtProcess
 

@@ -5,22 +5,24 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
-from opfit import limits
 from opfit.ir import params
-from opfit.ir.builder import Builder, rebuild
-from opfit.ir.graph import Graph, Node, Value, nodes_between
+from opfit.ir.builder import Builder
+from opfit.ir.graph import Node, Value
 from opfit.ir.opsets import SOFTMAXES
 from opfit.ir.schemas import ELEMENTWISE, GLOBAL_POOLS, POOLS, REDUCTIONS
-from opfit.ir.shape_inference import ShapeError
 from opfit.ir.views import view_of
+from opfit.rewrites.base import Replacement, Rewriter, require, require_copies, rewrite
 
-SPLIT_OVERSIZED = "split-oversized"
 _LEAST = 2  # An axis of one cell is no axis, and a node could be taken for that alone.
 _COMBINERS = {"ReduceMax": "Max", "ReduceMin": "Min", "ReduceProd": "Mul", "ReduceSum": "Add"}
 _ALONG_AN_AXIS = (*SOFTMAXES, "Concat", "CumSum", "LpNormalization", "Split", "TopK")
+_OTHERS = (
+    *("ArgMax", "ArgMin", "BatchNormalization", "Conv", "ConvTranspose", "DepthToSpace", "Expand"),
+    *("Gather", "Gemm", "InstanceNormalization", "LayerNormalization", "LRN", "MatMul", "Pad"),
+    *("Resize", "RMSNormalization", "SpaceToDepth"),
+)
 
 
 class _Axis(NamedTuple):
@@ -34,33 +36,46 @@ class _Axis(NamedTuple):
 
 
 _Tile: TypeAlias = Mapping[_Axis, range]
+_Counts: TypeAlias = Sequence[tuple[_Axis, int]]
 
 
-def split_oversized(
-    graph: Graph, refused: Collection[Node], can_place: Callable[[Node], bool]
-) -> Graph:
-    """Each refused node becomes as few tiles as can be placed, with their Slices and joins."""
+@rewrite(
+    ELEMENTWISE | GLOBAL_POOLS | POOLS | REDUCTIONS,
+    _ALONG_AN_AXIS,
+    _OTHERS,
+    examples=[
+        "x[1,7,9,3] #w[6,7,3,2] #c[6] | y = Conv<pads=[1,0,2,1], strides=[2,1]>(x, w, c)",
+        "x[1,7,9,3] #w[7,1,2,2] #c[7] | y = Conv<group=7, dilations=[2,1]>(x, w, c)",
+        "x[6,7,2,2] #w[7,6,2,2] #c[6] | y = ConvTranspose(x, w, c)",
+        "x[1,6,11,3] | y = AveragePool<kernel_shape=[3,2], pads=[1,0,1,1]>(x)",
+        "a[7,6] w[8,7] c[6,1] | y = Gemm<transA=1, transB=1, beta=0.5>(a, w, c)",
+        "a[6,2,7] w[1,7,8] | y = MatMul(a, w)",
+        "x[7,1,6] z[8,1] | y = Sub(x, z)",
+        "x[7,3,6] | y = ReduceSum<axes=[0,1], keepdims=0>(x)",
+        "x[7,4] | y, i = TopK<k=2>(x)",
+        "x[6,3,7] #i=[[0,1,2,2,1,0]] | y = Gather<axis=1>(x, i)",
+        "x[2,7,3] #s[7] #c[7] | y = InstanceNormalization(x, s, c)",
+        "x[7,4] #s[4] | y = LayerNormalization(x, s)",
+        "x[1,7,2,2] | y = Resize<sizes=[1,7,3,4]>(x)",
+    ],
+)
+def split_into_tiles(b: Rewriter, node: Node) -> Replacement:
+    """A node that is too large is the same operator on as few tiles as are taken."""
+    counts = fewest_tiles(node, b.accepts)
+    b.expect(2 * math.prod(count for _, count in counts))
+    return in_tiles(b, node, counts)
 
-    def edit(old: Node, node: Node) -> Sequence[Value] | None:
-        if old in refused and node.static and not params.has_runtime_parameters(node):
-            with suppress(ShapeError):
-                return _tiled(node, can_place)
-        return None
 
-    return rebuild(graph, edit)
-
-
-def _tiled(node: Node, can_place: Callable[[Node], bool]) -> Sequence[Value] | None:
-    b = Builder()
-    b.origin = node.origin.through(SPLIT_OVERSIZED)
-    axes = [axis for axis in _axes(node) if axis.size > _LEAST]
-    steps = dict.fromkeys(axes, _LEAST)
+def fewest_tiles(node: Node, can_place: Callable[[Node], bool]) -> _Counts:
+    """Into how many parts to cut which axes. The limit is not named, but found by asking."""
+    scratch = Builder()
+    steps = {axis: _LEAST for axis in _axes(node) if axis.size > _LEAST}
 
     def is_placed(changes: Mapping[_Axis, int]) -> bool:
         # From the middle, where a window's halo is the widest.
         middles = {axis: ((axis.size - n) // 2, n) for axis, n in {**steps, **changes}.items()}
         tile = {axis: range(start, start + n) for axis, (start, n) in middles.items()}
-        part = _on_tile(b, node, tile)[0].producer
+        part = _on_tile(scratch, node, tile)[0].producer
         return part is not None and can_place(part)
 
     def longest(axis: _Axis) -> int:
@@ -69,27 +84,24 @@ def _tiled(node: Node, can_place: Callable[[Node], bool]) -> Sequence[Value] | N
             return axis.size
         return lengths[bisect.bisect(lengths, False, 1, key=lambda n: not is_placed({axis: n})) - 1]
 
-    if not axes or not is_placed({}) or can_place(node):
-        return None
+    require(steps and is_placed({}) and not can_place(node), "it is not its size that is refused")
     # Partial sums are rounded once more, so a reduced axis has the first claim to stay whole.
-    for axis in sorted(axes, key=lambda axis: (axis.output is not None, axis.size)):
+    for axis in sorted(steps, key=lambda axis: (axis.output is not None, axis.size)):
         steps[axis] = longest(axis)
-    counts = {axis: math.ceil(axis.size / step) for axis, step in steps.items() if step < axis.size}
-    if not 1 < math.prod(counts.values()) <= limits.MAX_UNROLL:
-        return None
-    outputs = _joined(b, node, list(counts.items()), {})
-    made = (each for each in nodes_between(node.operands, outputs) if each.activations)
-    return outputs if all(map(can_place, made)) else None
+    counts = [(axis, math.ceil(axis.size / n)) for axis, n in steps.items() if n < axis.size]
+    require(counts, "it is not its size that is refused")
+    require_copies(math.prod(count for _, count in counts))
+    return counts
 
 
-def _joined(
-    b: Builder, node: Node, counts: Sequence[tuple[_Axis, int]], tile: _Tile
-) -> Sequence[Value]:
+def in_tiles(b: Builder, node: Node, counts: _Counts, tile: _Tile | None = None) -> Sequence[Value]:
+    """The node's outputs, or a tile of them, from its parts along the axes in `counts`."""
+    tile = tile or {}
     if not counts:
         return _on_tile(b, node, tile)
     (axis, count), *rest = counts
     spans = (range(axis.size * i // count, axis.size * (i + 1) // count) for i in range(count))
-    parts = [_joined(b, node, rest, {**tile, axis: span}) for span in spans]
+    parts = [in_tiles(b, node, rest, {**tile, axis: span}) for span in spans]
     if axis.output is not None:
         return [b.concat(each, axis.output) for each in zip(*parts)]
     (y,), *others = parts
