@@ -93,6 +93,25 @@ def test_a_cnn_is_all_integer_nhwc_and_as_good_as_its_emulation(precision, tmp_p
     assert decibels(exact, carried.astype(exact.dtype)) > decibels(exact, emulated) - 1 > 25
 
 
+def test_a_divisor_that_rounds_to_zero_is_carried(tmp_path):
+    model, feeds = named("x[1,4,8,8] #w[4,4,1,1] | c = Conv(x, w) y = Div(x, c)")
+    assert_carried(model, feeds, tmp_path / "out", "uint8")
+
+
+def test_an_instance_norm_is_written_on_an_image(tmp_path):
+    text = "x[1,4,20] #w[4,4,3] #s[4] | c = Conv(x, w) y = InstanceNormalization(c, s, s)"
+    path = fitted_on(tmp_path, text).folder / "vendor/stage-0/model.tflite"
+    graph = tflite.Model.GetRootAs(path.read_bytes()).Subgraphs(0)
+    mean = graph.Operators(operators(path).index(("MEAN", "FLOAT32")))
+    assert graph.Tensors(mean.Inputs(0)).ShapeAsNumpy().tolist() == [1, 1, 18, 4]
+
+
+def test_the_products_of_an_unrolled_cell_are_integer(tmp_path):
+    text = "x[3,1,4] #w[1,9,4] #r[1,9,3] | y = GRU<hidden_size=3>(x, w, r)"
+    path = fitted_on(tmp_path, text, min_sqnr=0).folder / "vendor/stage-0/model.tflite"
+    assert {kind for _, kind in operators(path)} == {"UINT8"}
+
+
 def test_an_input_that_is_nhwc_already_is_not_turned(tmp_path):
     text = "x[1,8,6,3] #w[4,3,3,3] | t = Transpose<perm=[0,3,1,2]>(x) y = Conv(t, w)"
     folder = fitted_on(tmp_path, text).folder
@@ -169,6 +188,17 @@ def test_the_bundle_names_host_nodes_by_their_position(tmp_path):
 def test_no_bundle_is_offered_with_a_type_that_the_splitter_lacks(tmp_path):
     model, _ = named("int64 x[1,4] #t[100,8] #w[8,8] | e = Gather(t, x) y = MatMul(e, w)")
     folder = Fitted(model, None, "synap", tmp_path / "out", host=["e"]).folder
+    assert "joined" not in (folder / "vendor/next.sh").read_text()
+
+
+def test_no_bundle_is_offered_where_the_splitter_would_cut_at_a_batch(tmp_path):
+    """It runs the Concat in its first part, where the plan has it in the last."""
+    model, _ = named(
+        "x[1,4,8,8] #w[4,4,1,1] | a = Conv(x, w) t = Tanh(a) b = Conv(t, w) "
+        "c = Concat<axis=0>(a, a) y = Concat<axis=0>(c, b)"
+    )
+    folder = Fitted(model, None, "synap", tmp_path / "out", host=["t"]).folder
+    assert {entry["shape"][1] for entry in meta(folder, 2)["inputs"]} == {4}
     assert "joined" not in (folder / "vendor/next.sh").read_text()
 
 

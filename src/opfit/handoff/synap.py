@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from opfit.formats.onnx.save import PROTOBUF_LIMIT
 from opfit.handoff.forms import with_batch, with_batches
 from opfit.handoff.package import Instructions, Package, command
-from opfit.ir.graph import Graph, Namer
+from opfit.ir.graph import Graph, Namer, Node, Value
 from opfit.quantize.qdq.stage import QuantizedStage
 from opfit.rewrites.base import Declined, require
 
@@ -150,14 +150,33 @@ def _add_preprocessing(entry: dict[str, Any], package: Package, handed: _Handed)
 
 def _can_be_bundled(package: Package) -> bool:
     """The toolkit's splitter has few types, and cannot give a border a batch axis."""
-    graphs = [stage.graph for stage in package.stages]
-    borders = (x for graph in graphs for x in (*graph.inputs.values(), *graph.outputs.values()))
-    inputs = (x for index in package.accelerated for x in graphs[index].inputs.values())
-    return (
-        len(package.accelerated) < len(graphs)
-        and all(x.static and x.dtype.name in _BUNDLE_TYPES for x in borders)
-        and all(with_batch(x.shape) == x.shape for x in inputs)
+    whole, on_host = package.stages[0].whole, package.on_host
+    if not on_host or not all(whole.consumers[x] for x in whole.inputs.values()):
+        return False
+    crossings = list(_crossings(whole, on_host))
+    borders = (*(x for x, _ in crossings), *whole.outputs.values())
+    return all(x.static and x.dtype.name in _BUNDLE_TYPES for x in borders) and all(
+        reader in on_host or with_batch(x.shape) == x.shape for x, reader in crossings
     )
+
+
+def _crossings(graph: Graph, on_host: Collection[Node]) -> Iterator[tuple[Value, Node]]:
+    """The tensors that enter the splitter's parts, each with its reader.
+
+    It makes parts of its own: each takes every node of its device that can run by then. The first
+    is on the device of the starting node whose position, as a string, sorts last.
+    """
+    starts = {
+        str(place): node
+        for place, node in enumerate(graph.nodes)
+        if not any(x.producer for x in node.operands)
+    }
+    first, parts = starts[max(starts)] in on_host, dict[Node | None, int]()
+    for node in graph.nodes:
+        earliest = max((parts[x.producer] for x in node.operands if x.producer), default=0)
+        parts[node] = earliest + (earliest + first + (node in on_host)) % 2
+        computed = (x for x in node.operands if x.producer or not x.constant)
+        yield from ((x, node) for x in computed if parts.get(x.producer) != parts[node])
 
 
 def _write_joined(package: Package) -> str:

@@ -58,13 +58,12 @@ class GreedyRewriter(Rewriter):
     def place(self, node: Node) -> Sequence[Value]:
         if folded := fold(node):
             return folded
-        if self._keep_legal and not self.accepts(node):
+        if self._keep_legal and not self._target.quote(node, is_new=True):
             raise Declined("the target would not take the result")
         return self._edit(node)
 
     def accepts(self, node: Node) -> bool:
-        if self._keep_legal:
-            return self._target.quote(node, is_new=True) is not None
+
         return self._target.accepts(node)
 
     def can_lower(self, node: Node) -> bool:

@@ -19,6 +19,7 @@ from opfit.analysis.work import macs
 from opfit.ir import params
 from opfit.ir.constant_folding import fold
 from opfit.ir.graph import FLOATS, SMALL_BYTES, DType, Node, Value
+from opfit.ir.quantized_weights import view_of_quantized
 from opfit.ir.schemas import REDUCTIONS
 from opfit.ir.shape_inference import frozen
 from opfit.ir.views import View, view_of
@@ -28,7 +29,6 @@ from opfit.legalize.trace import DEAD_ENDS, KEEP, Trace
 from opfit.legalize.transaction import UNBOUNDED, Application, Cost, Plan, Pruned, Transaction
 from opfit.results.explanation import Attempt
 from opfit.rewrites.base import Arithmetic, Declined, Phase, Rewrite, Rewriter, by_operator
-from opfit.rewrites.decompose.quantized import view_of_quantized
 from opfit.rewrites.layout.propagation import lay_out_views
 
 _MAX_DEPTH = 7

@@ -1,6 +1,7 @@
 """Where an operator can compute on codes. Elsewhere it reads floats, which the NPU runs in fp16.
 
-A type is listed if LiteRT 2.5 has the kernel and the driver of Acuity 6.54 takes it.
+A type is listed if LiteRT 2.5 has the kernel and the driver of Acuity 6.54 takes it. DIV is not:
+LiteRT's kernel stops with an error at a divisor that rounds to zero.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ _TYPES = {
     op: types
     for types, names in (
         (_SIGNED, "ABS BATCH_MATMUL ELU EXP LOG RSQRT SQRT"),
-        (_BYTES, "DIV GELU HARD_SWISH LEAKY_RELU LOGISTIC MEAN PRELU RELU6 SOFTMAX SUM TANH"),
+        (_BYTES, "GELU HARD_SWISH LEAKY_RELU LOGISTIC MEAN PRELU RELU6 SOFTMAX SUM TANH"),
         (_BYTES, "DEPTH_TO_SPACE REDUCE_MAX REDUCE_MIN RESIZE_NEAREST_NEIGHBOR SPACE_TO_DEPTH"),
         (_BYTES, "CONV_2D DEPTHWISE_CONV_2D MAXIMUM MINIMUM MIRROR_PAD TRANSPOSE_CONV"),
         (_ALL, "ADD FULLY_CONNECTED MUL RELU SUB"),

@@ -12,7 +12,7 @@ from tflite import ActivationFunctionType, Padding
 
 from opfit.formats.tflite.model import Tensor
 from opfit.handoff.tflite.emitter import constant, form_of, indices, tensor
-from opfit.handoff.tflite.exporter import NHWC, Exporter
+from opfit.handoff.tflite.exporter import NHWC, Exporter, Order
 from opfit.ir import params
 from opfit.ir.graph import FLOAT32, INT32, INT64, Array, DType, Node, Value
 from opfit.quantize.qdq.encoding import Encoding
@@ -90,19 +90,20 @@ def pool(e: Exporter, node: Node) -> None:
 def normalization(e: Exporter, node: Node) -> None:
     """In the form that Keras writes, which Acuity takes as one layer."""
     require(len(node.outputs) == 1, "the statistics are outputs too")
-    x, is_layer = node.x, node.op == "LayerNormalization"
-    if is_layer:
+    x = node.x
+    order: Order = NHWC
+    axes: tuple[int, ...] = (1, 2)
+    if node.op == "LayerNormalization":
         x = e.reshape(x, (*x.shape[: params.axis(node)], -1))
-    last = x.rank - 1 if is_layer else 1
-    order = [
-        *(axis for axis in (e.order_of(x) if is_layer else range(x.rank)) if axis != last),
-        last,
-    ]
+        axes = (x.rank - 1,)
+        order = (*(axis for axis in e.order_of(x) if axis not in axes), *axes)
+    else:  # Acuity would take a mean over one axis for a LayerNormalization, whichever it is.
+        x = e.reshape(x, (*x.shape[:2], -1, x.shape[-1]))
     scale, bias = known(node.operands[1]).ravel(), node.input(2)
     shift = known(bias).ravel() if bias else np.zeros_like(scale)
-    require(scale.size == shift.size == x.shape[last], "the scale or the bias is broadcast")
+    require(scale.size == shift.size == x.shape[order[-1]], "the scale or the bias is broadcast")
     stored = e.read(x, order, FLOAT32)
-    axes = [x.rank - 1] if is_layer else list(range(1, x.rank - 1))
+
     few = [1 if axis in axes else size for axis, size in enumerate(stored.shape)]
 
     def step(op: str, *inputs: Tensor, **options: Any) -> Tensor:

@@ -160,15 +160,8 @@ class SliceHoister:
 
 def taken_by(node: Node, y: Value) -> Box:
     """The part of its input that an output of a Slice or a Split is."""
-    box = list(whole(node.x.shape))
-    if node.op == "Split":
-        axis = params.axis(node)
-        start = sum(earlier.shape[axis] for earlier in node.outputs[: node.outputs.index(y)])
-        box[axis] = range(start, start + y.shape[axis])
-    else:
-        for axis, part in params.slices(node).items():
-            require(part.step == 1 and part, "the slice skips cells")
-            box[axis] = part
+    box = params.parts(node)[node.outputs.index(y)]
+    require(all(part.step == 1 and part for part in box), "the slice skips cells")
     return tuple(box)
 
 
