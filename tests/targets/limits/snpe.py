@@ -222,6 +222,14 @@ def _htp() -> list[Edge]:
             "4,1",
             "risky",
         ),
+        Edge("input_rank", on("$", "y = ReduceL2(x)"), "2,3,4,5", "2,3,4,5,6"),
+        Edge(
+            "follows_layer",
+            on("1,4,8,8", "t = $ y = PRelu(t, s)", "float[4,4,1,1] w, float[4,1,1] s"),
+            "Conv(x, w)",
+            "Relu(x)",
+            precision="a16",
+        ),
     ]
 
 
