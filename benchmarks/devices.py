@@ -8,6 +8,7 @@ files, and otherwise they are only printed.
 """
 
 import argparse
+import dataclasses
 import json
 import re
 import tomllib
@@ -30,6 +31,12 @@ from opfit.targets.legality import LegalityChecker
 TARGETS = {"SL1680": "synap", "SL1640": "synap", "K1": "spacemit", "K3": "spacemit"}
 TARGETS |= dict.fromkeys(("SM8650", "SM8750", "QCS8550", "QCS6490"), "snpe-htp")
 MARK = "# Devices. benchmarks/devices.py writes all from here on; see docs/estimates.md.\n"
+FUSED = {
+    "idioms": ("GeluTanh", "HardSwish", "L2Norm", "LayerNorm", "RMSNorm"),
+    "fusions": dict.fromkeys(("Conv", "ConvTranspose"), ("Add", "Clip", "Mul", "Relu")),
+}
+"""What Acuity's lists of operations show it to fuse."""
+OUTLIER = 0.1
 PULL = 0.15
 """How strongly each rate is drawn to its starting value, which decides where the data cannot."""
 
@@ -53,7 +60,7 @@ def starting_rates(device):
                 product=0.03,
                 light=0.03,
             )
-            | _rates("TP", node=2400, curve=tp, light=tp, transpose=tp)
+            | _rates("TP", node=2400, piece=2400, curve=tp, light=tp, transpose=tp, cut=tp / 2)
             | _rates(
                 "PPU",
                 node=2e4,
@@ -64,6 +71,8 @@ def starting_rates(device):
                 light=1,
                 transpose=1,
             )
+            # In the manual's profile, TP takes a whole cycle for a byte.
+            | {("NN", "stall"): 0.05, ("TP", "stall"): 0.5 - tp}
             | _rates("", stage=4e5, border_byte=0.5)
         )
     element = 100 * mac
@@ -85,9 +94,9 @@ def device_of(name, rates, error=None):
     engines = {}
     for engine, table in tables.items():
         plain = {key: table.pop(key) for key in list(table) if key in Rates.__struct_fields__}
-        engines[engine] = Rates(**plain, elements=table)
+        engines[engine] = Rates(**plain, elements=table, overlaps=engine == "NN")
     if TARGETS[name] == "synap":
-        own |= {"lanes": 22 if name == "SL1680" else 4, "rearranges_on": "TP"}
+        own |= {"lanes": 22 if name == "SL1680" else 4, "rearranges_on": "TP", **FUSED}
         # The manual's best rates are 7.9 and 1.7 TOP/s, and 1.6 and 0.45. The PPU's are for fp16.
         wide = Slowdown(4.6 if name == "SL1680" else 3.6, 2)
         slowdowns = {"int16": wide, "fp16": Slowdown(1, 2)} | slowdowns
@@ -98,20 +107,25 @@ class Timing(NamedTuple):
     family: str
     precision: str
     amounts: dict
-    """The milliseconds that each rate contributes, were it 1."""
+    """The milliseconds that each rate contributes, for each of its nanoseconds."""
     milliseconds: float
 
 
 def amounts_of(stages, checker, rates):
-    """The estimate is linear in the rates, so each is tried alone."""
-    target, name, found = checker.target, checker.device, {}
-    for key in [None, *(key for key in rates if not key[0].startswith("*"))]:
-        device = device_of(name, {k: float(k == key) for k in rates if not k[0].startswith("*")})
+    """The estimate is linear in the rates, piece by piece, so each is given its slope."""
+    target, name = checker.target, checker.device
+    rates = {key: rate for key, rate in rates.items() if not key[0].startswith("*")}
+
+    def milliseconds(changed):
+        device = device_of(name, rates | changed)
         as_default = dict.fromkeys(target.precisions, Slowdown(1, 1)) | device.precisions
         device = msgspec.structs.replace(device, precisions=as_default)
         checker.target = msgspec.structs.replace(target, devices={name: device})
-        found[key] = estimate(stages, checker, records=False).milliseconds - found.get(None, 0)
-    return found
+        return estimate(stages, checker, records=False).milliseconds
+
+    here = milliseconds({})
+    slopes = {k: (milliseconds({k: x * 1.001}) - here) / (x * 0.001) for k, x in rates.items()}
+    return slopes | {None: milliseconds(dict.fromkeys(rates, 0.0))}
 
 
 def predicted(timing, rates):
@@ -119,20 +133,26 @@ def predicted(timing, rates):
     for key, amount in timing.amounts.items():
         if key:
             group = "macs" if key[1].endswith("mac") else "elements"
-            scales = key[0] and key[1] != "node"
+            scales = key[0] and key[1] not in ("node", "piece")
             factor = rates.get((f"*{timing.precision}", group), 1) if scales else 1
             total += amount * rates[key] * factor
     return total
 
 
 def fitted(timings, start, free):
-    """Least squares on the logarithms, by Gauss and Newton."""
-    origin = np.log([start[key] for key in free])
+    """Least squares on the logarithms, by Gauss and Newton.
+
+    The rates of NN and TP start from figures read off single operations, so they are held harder,
+    and a graph that meets a quirk of the compiler pulls no more than others (pseudo-Huber loss).
+    """
+    origin, is_compiler = np.log([start[key] for key in free]), all(map(is_in_cycles, free))
 
     def residuals(logs):
         rates = start | dict(zip(free, np.exp(logs)))
-        errors = [np.log(predicted(each, rates) / each.milliseconds) for each in timings]
-        return np.array([*errors, *PULL * (logs - origin)])
+        errors = np.log([predicted(each, rates) / each.milliseconds for each in timings])
+        if is_compiler:
+            errors *= np.sqrt(2 / (1 + np.hypot(1, errors / OUTLIER)))
+        return np.array([*errors, *(1 if is_compiler else PULL) * (logs - origin)])
 
     # More bits are never faster.
     logs, floors = origin, [0 if key[0].startswith("*") else -np.inf for key in free]
@@ -151,22 +171,36 @@ def left_out(timings, start, free):
     return np.array([predicted(each, rates[each.family]) for each in timings])
 
 
+def is_in_cycles(key):
+    return key[0] in ("NN", "TP") and key[1] != "stall"
+
+
+def show_ratios(names, ratios):
+    for ratio, name in sorted(zip(ratios, names)):
+        if abs(ratio - 1) > 0.3:
+            print(f"  {name}: estimated at {ratio:.2f} times")
+
+
 def fit_to_compiler(name, results, start):
     """A cycle is a nanosecond. Each model gives one timing for NN, and one for TP."""
-    timings = []
+    timings, free = [], [*filter(is_in_cycles, start)]
     for result in results:
         graph = load(result["model"]).graph
         checker = LegalityChecker(load_target("synap"), device=name)
-        amounts = amounts_of(partition(graph, []), checker, start)
+        (stage,), found = partition(graph, []), checker.assess_graph(graph)
+        known = [node for node in stage.nodes if found[node].engine]
+        amounts = amounts_of([dataclasses.replace(stage, nodes=known)], checker, start)
         path = Path(result["model"])
         folder = path.parents[1].name if path.parent.name == "stages" else path.stem
         family = re.sub(r"v\d.*|-.*", "", folder)
         for engine in ("NN", "TP"):
-            own = {key: amount for key, amount in amounts.items() if key and key[0] == engine}
+            own = {
+                key: amount for key, amount in amounts.items() if key in free and key[0] == engine
+            }
             cycles = result["engines"].get(engine, {"cycles": 0})["cycles"]
             # A little is added to both sides, so that an idle engine is no error.
             timings.append(Timing(family, "", own | {None: 0.005}, cycles / 1e6 + 0.005))
-    free = [key for key in start if key[0] in ("NN", "TP")]
+
     actual = np.array([each.milliseconds for each in timings])
     totals = [x.reshape(-1, 2).sum(axis=1) for x in (left_out(timings, start, free), actual)]
     errors = abs(totals[0] / totals[1] - 1)
@@ -174,6 +208,7 @@ def fit_to_compiler(name, results, start):
         f"{name}, NN and TP against the compiler: {np.mean(errors <= 0.3):.0%} of {len(errors)} "
         f"models within 30%, median {np.median(errors):.0%}"
     )
+    show_ratios([each["model"] for each in results], totals[0] / totals[1])
     return fitted(timings, start, free)
 
 
@@ -189,12 +224,14 @@ def fit_to_boards(name, published, networks, start):
             timings.append(Timing(published["families"][network], precision, amounts, milliseconds))
         if precision != target.default_precision and target.name != "synap":
             start = start | _rates(f"*{precision}", macs=2.0, elements=2.0)
-    free = [key for key in start if key[0] not in ("NN", "TP")]
-    errors = abs(left_out(timings, start, free) / [each.milliseconds for each in timings] - 1)
+    free = [key for key in start if not is_in_cycles(key)]
+    ratios = left_out(timings, start, free) / [each.milliseconds for each in timings]
+    errors = abs(ratios - 1)
     print(
         f"{name} against {len(errors)} timings of {len({each.family for each in timings})} "
         f"families: median {np.median(errors):.0%}, worst {errors.max():.0%}"
     )
+    show_ratios([f"{n} {key}" for key, rows in published[name].items() for n in rows], ratios)
     return device_of(name, fitted(timings, start, free), round(float(np.median(errors)), 2))
 
 
@@ -231,6 +268,8 @@ def main():
         start = starting_rates(name)
         if own := [each for each in results if each["chip"] == name and each["compiled"]]:
             start = fit_to_compiler(name, own, start)
+        if name == "SL1640":  # It has no timing in floats, so it borrows the last rate written.
+            start["PPU", "mac"] = load_target("synap").devices["SL1680"].engines["PPU"].mac
         device = fit_to_boards(name, published, arguments.networks, start)
         tables[TARGETS[name].removesuffix("-htp")].append(as_toml(name, device))
     for target, devices in tables.items():

@@ -24,6 +24,7 @@ import timm  # noqa: E402
 YOLO_V5 = {"n": (0.33, 0.25, 1024), "s": (0.33, 0.5, 1024), "m": (0.67, 0.75, 1024)}
 YOLO_V8 = YOLO_V5 | {"m": (0.67, 0.75, 768)}
 CLASSES, BINS = 80, 16
+JOINTS, LANDMARKS = 17 * 3, 5 * 2
 
 
 def unit(inputs, outputs, kernel=1, stride=1):
@@ -54,8 +55,21 @@ class CrossStage(nn.Module):
         return self.tail(torch.cat(parts, 1))
 
 
+class FaceStem(nn.Module):
+    """YOLOv5-face's way to a quarter of the size."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.first, self.last = unit(3, width, 3, 2), unit(2 * width, width)
+        self.branch = nn.Sequential(unit(width, width // 2), unit(width // 2, width, 3, 2))
+
+    def forward(self, x):
+        x = self.first(x)
+        return self.last(torch.cat([self.branch(x), nn.functional.max_pool2d(x, 2)], 1))
+
+
 class Yolo(nn.Module):
-    def __init__(self, is_v8, size):
+    def __init__(self, is_v8, size, task):
         super().__init__()
         depth, width, most = (YOLO_V8 if is_v8 else YOLO_V5)[size]
         c = [int(min(64 * 2**level, most) * width) for level in range(5)]
@@ -71,11 +85,14 @@ class Yolo(nn.Module):
                 unit(inputs, hidden, 3), unit(hidden, hidden, 3), nn.Conv2d(hidden, outputs, 1)
             )
 
-        self.is_v8, self.stem = is_v8, unit(3, c[0], 3 if is_v8 else 6, 2)
+        self.is_v8, self.task, classes = is_v8, task, 1 if task else CLASSES
+        self.stem = FaceStem(c[0]) if task == "face" else unit(3, c[0], 3 if is_v8 else 6, 2)
         self.backbone = nn.ModuleList(
             nn.Sequential(unit(a, b, 3, 2), block(b, b, count, True))
             for a, b, count in zip(c, c[1:], (3, 6, 6 if is_v8 else 9, 3))
         )
+        if task == "face":
+            self.backbone[0] = block(c[0], c[1], 3, True)
         self.pyramid = nn.ModuleList([unit(c[4], c[4] // 2), unit(2 * c[4], c[4])])
         top, middle = (c[4], c[3]) if is_v8 else (c[3], c[2])
         self.narrow = nn.ModuleList([narrowing(c[4], top), narrowing(c[3], middle)])
@@ -84,10 +101,12 @@ class Yolo(nn.Module):
         self.neck = nn.ModuleList(block(*each) for each in sizes)
         if is_v8:
             self.boxes = nn.ModuleList(head(n, 4 * BINS, 4 * BINS) for n in c[2:])
-            self.scores = nn.ModuleList(head(n, max(c[2], CLASSES), CLASSES) for n in c[2:])
+            self.scores = nn.ModuleList(head(n, max(c[2], classes), classes) for n in c[2:])
+            self.joints = nn.ModuleList(head(n, JOINTS, JOINTS) for n in c[2:] if task == "pose")
             self.expectation = nn.Conv2d(BINS, 1, 1, bias=False)
         else:
-            self.scores = nn.ModuleList(nn.Conv2d(n, 3 * (5 + CLASSES), 1) for n in c[2:])
+            values = 5 + classes + LANDMARKS * (task == "face")
+            self.scores = nn.ModuleList(nn.Conv2d(n, 3 * values, 1) for n in c[2:])
 
     def forward(self, x):
         x = self.stem(x)
@@ -100,12 +119,16 @@ class Yolo(nn.Module):
         for down, neck, side in zip(self.down, self.neck[2:], (middle, top)):
             levels.append(neck(torch.cat([down(levels[-1]), side], 1)))
         scores = [head(x) for head, x in zip(self.scores, levels)]
+        if self.task == "face":
+            return scores
         if not self.is_v8:
             return torch.cat([*map(decoded, scores)], 1)
         scores = torch.cat([x.flatten(2) for x in scores], 2).sigmoid()
         boxes = torch.cat([head(x).flatten(2) for head, x in zip(self.boxes, levels)], 2)
         boxes = self.expectation(boxes.view(1, 4, BINS, -1).transpose(1, 2).softmax(1))
-        return torch.cat([boxes.view(1, 4, -1), scores], 1)
+        joints = [head(x).flatten(2) for head, x in zip(self.joints, levels)]
+        joints = [torch.cat(joints, 2)] if joints else []
+        return torch.cat([boxes.view(1, 4, -1), scores, *joints], 1)
 
 
 def decoded(x):
@@ -122,7 +145,7 @@ def doubled(x):
 
 def network(name):
     if name.startswith("yolov"):
-        return Yolo(name[5] == "8", name[6]), 3
+        return Yolo(name[5] == "8", name[6], name[8:]), 3
     if name == "conv5x5":
         return nn.Sequential(*(nn.Conv2d(132, 132, 5, padding=2) for _ in range(64))), 132
     if name == "mobilenetv1_025":

@@ -10,6 +10,8 @@ from random_graphs import random_model
 
 import opfit
 from opfit.cost.model import CostModel
+from opfit.partition.stages import partition
+from opfit.pipeline.estimate import estimate
 from opfit.targets.catalog import load_target
 from opfit.targets.devices import Device, Rates, Slowdown
 from opfit.targets.legality import LegalityChecker
@@ -63,6 +65,50 @@ def test_without_timings_a_node_costs_its_start_its_traffic_and_its_products(tex
 )
 def test_a_devices_rates_price_each_kind_of_work(text, changes, expected):
     assert time(text, target_with(**changes)) == expected
+
+
+def with_rates(**changes):
+    return target_with(engines={"NN": msgspec.structs.replace(RATES, **changes)})
+
+
+@pytest.mark.parametrize(
+    ("text", "changes", "expected"),
+    [
+        ("Conv(x, w)", {"overlaps": True}, 1000 + 1024 + 256),
+        ("Conv(x, w)", {"overlaps": True, "weight": 100}, 1000 + 1600 + 256),
+        ("Conv(x, w)", {"elements": {}}, 1000 + 1024 + 32),
+        ("Relu(x)", {"stall": 2}, 1000 + 128 + 1024),
+        ("Concat<axis=3>(x, x, x)", {"piece": 50}, 1000 + 384 + 2 * 50),
+    ],
+)
+def test_an_engine_may_overlap_stall_or_work_piece_by_piece(text, changes, expected):
+    assert time(text, with_rates(**changes)) == expected
+
+
+def test_a_recurrent_layer_pays_for_each_product_of_each_step():
+    model, _ = named("x[5,1,4] #w[1,9,4] #r[1,9,3] | y = GRU<hidden_size=3>(x, w, r)")
+    target = target_with(engines={"NN": Rates(node=1000)})
+    assert opfit.check(model, target).estimate.by_engine["NN"] == pytest.approx(5 * 6 * 1e-3)
+
+
+def test_what_the_compiler_fuses_takes_no_time():
+    model, _ = named(
+        "x[1,4,8,8] #w[4,4,1,1] #k=2.0 #low=0.0 #high=6.0 | a = Conv(x, w) m = Mul(a, k) "
+        "c = Clip(m, low, high) h = HardSigmoid<alpha=0.16666667>(c) y = Mul(c, h)"
+    )
+    layers = opfit.check(model, "synap").estimate.layers
+    assert {layer.name: layer.engine for layer in layers} == {"a": "NN", "h": "TP"}
+
+
+def test_a_promoted_layer_pays_for_the_conversions_around_it():
+    text = "x[1,4,8,8] #w[4,4,1,1] | a = Conv(x, w) b = Conv(a, w) y = Conv(b, w)"
+    checker = LegalityChecker(target_with(engines={"NN": RATES}))
+    stages = partition(example_graph(text)[0], [])
+    plain, mixed = (estimate(stages, checker, promoted=each) for each in ({}, {"b": "a16"}))
+    conversion = CostModel.for_search(checker.at("a16")).conversion(256)
+    assert conversion == 1000 + 2 * 128
+    added = (mixed.milliseconds - plain.milliseconds) * 1e6
+    assert added == pytest.approx(2 * 1024 + 32 + 256 + 2 * conversion)
 
 
 def test_wider_numbers_cost_what_the_device_says_or_else_by_their_bits():

@@ -14,6 +14,8 @@ from opfit.targets.legality import LegalityChecker
 from opfit.targets.schema import Target
 from opfit.targets.schemes import resolve_scheme
 
+MEMORY = "memory"
+"""What an engine's wait for memory is listed under."""
 RISK_FACTOR = 4.0
 """How much more a node counts in a search if the vendor doubts it."""
 HOST = Rates(
@@ -34,15 +36,16 @@ _NO_SLOWDOWN = Slowdown(1, 1)
 
 
 def time_at(rates: Rates, work: Work, slowdown: Slowdown = _NO_SLOWDOWN, lanes: int = 1) -> float:
-    if (per_element := rates.elements.get(work.kind)) is None:
+    if work.kind != "product" and work.kind not in rates.elements:
         return 0.0
-    time = work.elements * per_element
+    time = work.elements * rates.elements.get(work.kind, 0)
     if work.kind != "product":
-        return rates.node + time * slowdown.elements
+        return rates.node + work.pieces * rates.piece + time * slowdown.elements
     idle = -work.channels % lanes / work.channels if work.channels else 0
     products = work.macs * (1 + idle) * rates.mac + work.depthwise_macs * rates.depthwise_mac
-    time += work.weights * rates.weight
-    return rates.node + time * slowdown.elements + products * slowdown.macs
+    both = products * slowdown.macs, work.weights * rates.weight * slowdown.elements
+    busy = max(both) if rates.overlaps else sum(both)
+    return rates.node * work.launches + time * slowdown.elements + busy
 
 
 class CostModel:
@@ -50,7 +53,7 @@ class CostModel:
 
     def __init__(self, target: Target, precision: str, device: Device) -> None:
         self.device = device
-        self._first = next(iter(device.engines))
+        self._first, self._last = next(iter(device.engines)), next(reversed(device.engines))
         self._slowdown = device.precisions.get(precision) or _by_bits(target, precision)
 
     @classmethod
@@ -71,34 +74,49 @@ class CostModel:
 
     def parts(self, work: Work, engine: str | None = None) -> Iterator[tuple[str, float]]:
         """The time on each engine that the work passes through."""
-        device, helper, sizes = self.device, self.device.rearranges_on, work.rearranged
-        if helper and engine == helper and work.kind == "product":  # It only reorders the data.
-            engine, sizes = None, sizes or (work.elements,)
+        device, helper = self.device, self.device.rearranges_on
+        if engine == helper and work.kind == "product":  # It only reorders the data.
+            engine = None
         engine = engine if engine and engine in device.engines else self._first
-        yield engine, time_at(device.engines[engine], work, self._slowdown, device.lanes)
+        yield from self._on(engine, work)
+        if work.steps:
+            for name, time in self._on(self._last, Work("curve", work.elements // work.steps)):
+                yield name, time * work.steps
         if helper and engine == self._first:
-            for size in sizes:
-                moved = Work("transpose", 2 * size)
-                yield helper, time_at(device.engines[helper], moved, self._slowdown)
+            for size in work.rearranged:
+                yield from self._on(helper, Work("transpose", 2 * size))
+
+    def _on(self, engine: str, work: Work) -> Iterator[tuple[str, float]]:
+        rates = self.device.engines[engine]
+        yield engine, time_at(rates, work, self._slowdown, self.device.lanes)
+        if rates.stall and work.kind in rates.elements:
+            yield MEMORY, work.elements * rates.stall * self._slowdown.elements
 
     def time(self, node: Node, engine: str | None = None) -> float:
         return sum(time for _, time in self.parts(work_of(node), engine))
 
     def conversion(self, elements: int) -> float:
         """To convert a tensor of so many elements between this precision and another."""
-        copy = Work("light", 2 * elements)
-        return sum(time for _, time in self.parts(copy, self.device.rearranges_on))
+        return sum(time for _, time in self.conversion_parts(elements))
+
+    def conversion_parts(self, elements: int) -> Iterator[tuple[str, float]]:
+        return self._on(self._last, Work("light", 2 * elements))
 
     def least_time(self, node: Node) -> float:
         """On whichever engine suits it best."""
-        work, engines = work_of(node), self.device.engines.values()
-        return min(
-            filter(None, (time_at(each, work, self._slowdown) for each in engines)), default=0
-        )
+        work = work_of(node)._replace(channels=0)
+        times = (sum(time for _, time in self._on(each, work)) for each in self._engines_for(work))
+        return min(filter(None, times), default=0)
+
+    def _engines_for(self, work: Work) -> list[str]:
+        is_product = work.kind == "product"
+        return [name for name, rates in self.device.engines.items() if rates.mac or not is_product]
 
     def takes_detour(self, node: Node) -> bool:
         """Whether a product has its data reordered, which a convolution in its place may spare."""
-        return bool(self.device.rearranges_on and node.op != "Conv" and work_of(node).rearranged)
+        return bool(
+            self.device.rearranges_on and node.op in ("Gemm", "MatMul") and work_of(node).rearranged
+        )
 
     def saving_on_host(self, node: Node, engine: str | None) -> int:
         """The time that the host saves, as the bytes that cross a border in that time."""

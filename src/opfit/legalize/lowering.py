@@ -136,7 +136,7 @@ class Lowering:
 
     def _standing(self, graph: Graph) -> _Standing:
         quotes = self.target.quote_graph(graph)
-        unfused = layer_work(graph, self.target.checker.scheme)
+        unfused = layer_work(graph, self.target.checker.scheme, self.target.costs.device)
         return _Standing(
             {node for node, quote in quotes.items() if quote is None},
             sum(quote.time for node, quote in quotes.items() if quote and node in unfused),

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from opfit.analysis.caching import graph_analysis
 from opfit.analysis.work import NO_SIZES, Sizes, elements, is_counted
 from opfit.cost.layers import layer_work, node_work
-from opfit.cost.model import HOST, CostModel, time_at
+from opfit.cost.model import HOST, MEMORY, CostModel, time_at
 from opfit.cost.work import work_of
 from opfit.ir.graph import FLOATS, Graph, Node, Value
 from opfit.ir.schemas import RESHAPES
@@ -32,7 +32,7 @@ def estimate(
         return None
     timer = _Timer(whole, checker, sizes, promoted or {})
     parts = [part for stage in stages for part in timer.parts(stage)]
-    by_engine = dict.fromkeys([*device.engines, "host", "borders"], 0.0)
+    by_engine = dict.fromkeys([*device.engines, MEMORY, "host", "borders"], 0.0)
     for _, engine, time in parts:
         by_engine[engine] += time / _MILLISECOND
     accelerated = [stage for stage in stages if stage.device == "accelerator"]
@@ -90,7 +90,7 @@ class _Timer:
             else (4, 4)
             for name, c in self._checkers.items()
         }
-        self._work = layer_work(graph, checker.scheme)
+        self._work = layer_work(graph, checker.scheme, self._device)
 
     def parts(self, stage: Stage) -> Iterator[tuple[Node | None, str, float]]:
         is_host, is_bound = stage.device == "host", self._device.basis == "bound"
@@ -107,8 +107,22 @@ class _Timer:
                 for part in self._costs[precision].parts(work, assessments[precision][node].engine):
                     yield node, *part
         if not is_host:
+            yield from self._conversions(stage)
             crossing = sum(map(self._held_bytes, (*stage.inputs, *stage.outputs)))
             yield None, "borders", self._device.stage + crossing * self._device.border_byte
+
+    def _conversions(self, stage: Stage) -> Iterator[tuple[Node, str, float]]:
+        """Each counts once, at the wider of its two precisions, for the first node to need it."""
+        readers: dict[tuple[Value, str], Node] = {}
+        for node in stage.nodes if self._promoted else ():
+            for x in node.activations:
+                if x.dtype in FLOATS and x not in stage.inputs:
+                    readers.setdefault((x, self._precision(node.y)), node)
+        for (x, wanted), node in readers.items():
+            if (made := self._precision(x)) != wanted:
+                wider = self._costs[max(made, wanted, key=self._bytes.__getitem__)]
+                for part in wider.conversion_parts(elements(self._sizes.value(x))):
+                    yield node, *part
 
     def weight_bytes(self, stage: Stage) -> int:
         stored = {
@@ -140,6 +154,6 @@ class _Timer:
         return (x.size if x.static else elements(self._sizes.value(x))) * width
 
     def _precision(self, y: Value) -> str:
-        return (
-            self._promoted.get(self._graph.names[y], self._base) if self._promoted else self._base
-        )
+        if not self._promoted:
+            return self._base
+        return self._promoted.get(self._graph.names[y.producer.y if y.producer else y], self._base)

@@ -21,8 +21,14 @@ class Rates(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     mac: Nanoseconds = 0
     depthwise_mac: Nanoseconds = 0
     weight: Nanoseconds = 0
+    overlaps: bool = False
+    """Whether a product reads its weights while it computes, so that only the longer counts."""
+    piece: Nanoseconds = 0
+    """For each block of three axes that a node reads, after the first."""
     elements: dict[Kind, Nanoseconds] = {}
-    """For each element read or written. A node of a kind that is left out is free."""
+    """For each element read or written. Products aside, a node of a kind left out is free."""
+    stall: Nanoseconds = 0
+    """For each such element too: the wait for memory, which the estimate shows apart."""
 
 
 class Slowdown(Struct, frozen=True, forbid_unknown_fields=True):
@@ -34,7 +40,8 @@ class Slowdown(Struct, frozen=True, forbid_unknown_fields=True):
 
 class Device(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     engines: Annotated[dict[str, Rates], Meta(min_length=1)]
-    """The first runs the nodes for which the target names no engine."""
+    """The first runs the nodes for which the target names no engine. The last converts between
+    precisions, and applies the gates of a recurrent cell."""
     basis: Literal["fitted", "bound"] = "fitted"
     """A bound has only the peak rate, and so gives the least time that a model can take."""
     error: Annotated[float, Meta(ge=0)] | None = None
@@ -45,5 +52,8 @@ class Device(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A product computes this many output channels at once, needed or not."""
     rearranges_on: str | None = None
     """The engine that reorders the data for a strided convolution, or a product of many rows."""
+    idioms: tuple[str, ...] = ()
+    fusions: dict[str, tuple[str, ...]] = {}
+    """As in a scheme, and beyond its own: what the compiler runs as one layer."""
     precisions: dict[str, Slowdown] = {}
     """By default, times grow with the bits."""

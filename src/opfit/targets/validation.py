@@ -100,6 +100,7 @@ class Validator:
         for name in own.devices:
             key, device = f"devices.{name}", target.devices[name]
             self._names(f"{key}.rearranges_on", "engine", [device.rearranges_on], device.engines)
+            self._names(f"{key}.idioms", "idiom", device.idioms, IDIOMS)
             self._names(f"{key}.precisions", "precision", device.precisions, target.precisions)
         self._rules("require", own.require)
         for name, operator in own.ops.items():

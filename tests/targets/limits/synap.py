@@ -80,6 +80,7 @@ def _synap() -> list[Edge]:
         L2,
         WRAP,
         pool("MaxPool", "spatial_rank", 2, 3, verdict="risky"),
+        Edge("spatial_sizes", on("1,4,$,8", "y = GlobalAveragePool(x)"), 15, 16, "slow"),
         DILATED_MAX._replace(verdict="risky"),
         Edge(
             "reduction",
