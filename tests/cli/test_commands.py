@@ -163,7 +163,7 @@ def test_text_is_plain_and_at_most_80_columns(opfit, line):
     [
         ("opfit ch", "check"),
         ("opfit fit m.onnx -t rml-m", "rml-miopen rml-mps"),
-        ("opfit check --pre", "--precision"),
+        ("opfit check --prec", "--precision"),
         ("opfit check --format ", "text json markdown"),
         ("opfit completion z", "zsh"),
         ("opfit check m", ""),

@@ -103,7 +103,7 @@ class Diagnostics:
         ]
         return Finding(
             node=node.name,
-            op=_written_op(node),
+            op=node.written_op,
             verdict=found.verdict,
             reason=" ".join(f"{broken.rule} Seen: {broken.seen}." for broken in rules),
             rules=tuple(rules),
@@ -139,13 +139,9 @@ class Diagnostics:
             source=first.source,
             url=self._urls.get(first.source) or None,
             basis=first.basis,
-            ops=tuple(op for op, _ in Counter(map(_written_op, nodes)).most_common()),
+            ops=tuple(op for op, _ in Counter(node.written_op for node in nodes).most_common()),
             seen=tuple(dict.fromkeys(violation.seen for _, violation in group)),
             findings=tuple(positions),
             cures=tuple(name for name, _ in commonest.most_common()) if chains else None,
-            cured_ops=tuple({_written_op(n): None for n, chain in chains.items() if chain}),
+            cured_ops=tuple({n.written_op: None for n, chain in chains.items() if chain}),
         )
-
-
-def _written_op(node: Node) -> str:
-    return node.written_as[0] if node.written_as else node.op

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
+from opfit.analysis.work import macs
 from opfit.ir.graph import Graph, Node, Value
 from opfit.ir.views import view_of
 from opfit.pipeline.diagnostics import Cures
@@ -12,6 +13,7 @@ from opfit.pipeline.pass_manager import Build
 from opfit.pipeline.passes import rewrites_and_passes
 from opfit.results.explanation import Attempt, DeadEnd, Explanation
 from opfit.results.fit import AppliedRewrite, HostNodes
+from opfit.results.placement import FOR_WEIGHTS
 from opfit.rewrites.layout.propagation import lay_out_views
 
 _NOTABLE_GROWTH, _NOTABLE_BYTES = 1.5, 2**10
@@ -47,8 +49,13 @@ def host_nodes(compiled: Compiled) -> tuple[HostNodes, ...]:
     groups: dict[str, list[Node]] = {}
     for node, why in compiled.placed.reasons.items():
         groups.setdefault(why, []).append(node)
+    for stage in compiled.placed.stages:
+        if stage.device == "host" and (rest := [n for n in stage.nodes if n not in stage.reasons]):
+            groups.setdefault(FOR_WEIGHTS, []).extend(rest)
     return tuple(
-        HostNodes(why, tuple({node.op: None for node in nodes}), tuple(n.name for n in nodes))
+        HostNodes(
+            why, tuple({node.written_op: None for node in nodes}), tuple(n.name for n in nodes)
+        )
         for why, nodes in groups.items()
     )
 
@@ -56,20 +63,30 @@ def host_nodes(compiled: Compiled) -> tuple[HostNodes, ...]:
 def cures(compiled: Compiled, original: Graph) -> Cures:
     """The rewrites that each of the user's nodes went through, unless it is left to the host."""
     found: dict[str, dict[str, None]] = {}
+    # The heaviest part of a node tells most, and its rewrites come before any clean-up.
+    for node in sorted(compiled.placed.graph.nodes, key=macs, reverse=True):
+        for name in node.origin.nodes:
+            found.setdefault(name, {}).update(dict.fromkeys(node.origin.rewrites))
     for rewrite, names in applied_names(compiled.build).items():
         for name in names:
             found.setdefault(name, {})[rewrite] = None
-    for node in compiled.placed.graph.nodes:
-        for name in node.origin.nodes:
-            found.setdefault(name, {}).update(dict.fromkeys(node.origin.rewrites))
-    if lay_out_views.name in applied_names(compiled.build) or compiled.build.steps[-1].changed:
-        for node in filter(view_of, original.nodes):  # One that cancelled leaves no node to tell.
-            found.setdefault(node.name, {lay_out_views.name: None})
+    views = {node.name for node in original.nodes if view_of(node)}
+    for name, step in _removed(compiled.build).items():  # These leave no node to tell of it.
+        if not found.get(name):
+            found[name] = {lay_out_views.name if name in views else step: None}
     # A view or a Cast at the border leaves the node's own work on the device.
     hosted = (n for n in compiled.placed.reasons if not (n.origin.rewrites and _only_adapts(n)))
     left = {name for node in hosted for name in node.origin.nodes}
     chains = {name: () if name in left else tuple(chain) for name, chain in found.items()}
     return Cures(chains, _dead_ends(compiled.build, left))
+
+
+def _removed(build: Build) -> dict[str, str]:
+    """The user's nodes of which nothing is left, each with the pass that took the last of it."""
+    changed = [step for step in build.steps if step.changed]
+    graphs = [step.given for step in changed] + [build.graph]
+    left = [{name for node in graph.nodes for name in node.origin.nodes} for graph in graphs]
+    return {name: s.run.name for s, old, new in zip(changed, left, left[1:]) for name in old - new}
 
 
 def _dead_ends(build: Build, hosted: Collection[str]) -> tuple[DeadEnd, ...]:
@@ -89,7 +106,7 @@ def explanation(compiled: Compiled, node: Node) -> Explanation:
     ]
     return Explanation(
         node.name,
-        node.op,
+        node.written_op,
         devices=tuple(
             dict.fromkeys("host" if each in reasons else "accelerator" for each in parts)
         ),

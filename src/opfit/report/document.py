@@ -62,7 +62,13 @@ class Command(NamedTuple):
     line: str
 
 
-Block: TypeAlias = Heading | Paragraph | Facts | Items | Outline | Table | Command
+class Stack(NamedTuple):
+    """Groups that a terminal prints with no blank line between them."""
+
+    groups: Sequence[Facts]
+
+
+Block: TypeAlias = Heading | Paragraph | Facts | Stack | Items | Outline | Table | Command
 
 
 def names(
@@ -82,6 +88,10 @@ def spans(text: Text) -> list[Span]:
     pieces = text if isinstance(text, list) else [text]
     toned = (Span(piece) if isinstance(piece, str) else piece for piece in pieces)
     return [Span(printable(span.text), span.tone) for span in toned if span.text]
+
+
+def plain(text: Text) -> str:
+    return "".join(span.text for span in spans(text))
 
 
 def printable(text: str) -> str:

@@ -22,13 +22,15 @@ def explanation(found: Explanation | None, target: str, verbose: bool = False) -
     if facts:
         yield Facts(facts)
     if found.attempts:
-        yield Outline(list(_lines(found.attempts, 0, verbose)))
+        yield Outline(list(attempt_lines(found.attempts, verbose)))
     elif not found.rewrites:
         needless = "the target takes it as it is" if not found.reasons else "none can change that"
         yield Paragraph(f"No rewrite was tried: {needless}.")
 
 
-def _lines(attempts: Sequence[Attempt], depth: int, verbose: bool) -> Iterator[tuple[int, Text]]:
+def attempt_lines(
+    attempts: Sequence[Attempt], verbose: bool = False, depth: int = 0
+) -> Iterator[tuple[int, Text]]:
     """Variants of one rewrite that end alike are one line."""
     alike: dict[tuple[str, ...], list[Attempt]] = {}
     for attempt in attempts:
@@ -41,7 +43,7 @@ def _lines(attempts: Sequence[Attempt], depth: int, verbose: bool) -> Iterator[t
         yield depth, [Span(first.rewrite, "name"), f"{root}: ", outcome, f", {first.detail}"]
         if verbose or depth + 1 < _MAX_DEPTH:
             steps = [step for step in first.attempts if verbose or _tells(step, first)]
-            yield from _lines(steps, depth + 1, verbose)
+            yield from attempt_lines(steps, verbose, depth + 1)
 
 
 def _tells(step: Attempt, parent: Attempt) -> bool:

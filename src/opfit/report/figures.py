@@ -76,15 +76,18 @@ def time_details(estimate: Estimate | None, layers: int) -> Iterator[Block]:
     if estimate is None:
         return
     engines = ", ".join(f"{name} {duration(each)}" for name, each in estimate.by_engine.items())
-    weights, peak = map(byte_size, (estimate.weight_bytes, estimate.peak_activation_bytes))
-    memory = f"{weights} of weights, and at most {peak} of activations"
-    yield Facts([("Time", engines or "none"), ("Memory", memory)])
+    yield Facts([("Time", engines or "none"), ("Memory", memory(estimate))])
     rows: list[Sequence[Text]] = [
         (Span(layer.name, "name"), layer.op, layer.engine, duration(layer.milliseconds))
         for layer in estimate.layers[:layers]
     ]
     if rows:
         yield Table(("slowest layers", "operator", "engine", "estimate"), "<<<>", rows)
+
+
+def memory(estimate: Estimate) -> str:
+    weights, peak = map(byte_size, (estimate.weight_bytes, estimate.peak_activation_bytes))
+    return f"{weights} of weights, and at most {peak} of activations"
 
 
 def share(placement: Placement) -> str:
@@ -134,7 +137,7 @@ def figure_facts(found: Sequence[Figure]) -> Facts:
     )
 
 
-def stage_table(placement: Placement, limit: int | None = None) -> Table:
+def stage_table(placement: Placement) -> Table:
     rows: list[Sequence[Text]] = [
         (
             f"{index} {stage.device}",
@@ -145,8 +148,6 @@ def stage_table(placement: Placement, limit: int | None = None) -> Table:
         )
         for index, stage in enumerate(placement.stages)
     ]
-    if limit and len(rows) > limit:
-        rows[limit - 1 :] = [(Span(f"{len(rows) - limit + 1:,} more", "dim"), "", "", "", "")]
     return Table(("stage", "nodes", "multiply-adds", "in", "out"), "<>>>>", rows)
 
 

@@ -36,7 +36,7 @@ def summary(result: FitResult, verbose: bool) -> Iterator[Block]:
     yield from rewrites(result, verbose)
     yield from host_nodes(result, verbose)
     if verbose:
-        yield from check_summary.causes(result.after, verbose)
+        yield from check_summary.causes(result.after)
     yield from verification(result, verbose)
     if result.quantization:
         yield from quantization(result.quantization, verbose)
@@ -61,7 +61,7 @@ def arithmetic(result: FitResult) -> str:
 def caveats(result: FitResult, verbose: bool) -> Iterator[Block]:
     rows: list[tuple[str, Text]] = [("Warning", warning) for warning in result.warnings]
     if result.before.states:
-        rows.append(("State", check_summary.state_pairs(result.before)))
+        rows.append(("State", check_summary.state_pairs(result.before, verbose)))
     if result.kept:
         rows.append(("Kept", ["your own files: ", *names(result.kept, None if verbose else 3)]))
     if rows:
@@ -129,14 +129,14 @@ def rewrites(result: FitResult, verbose: bool) -> Iterator[Block]:
         yield Facts(caveats)
 
 
-def host_nodes(result: FitResult, verbose: bool, examples: int | None = None) -> Iterator[Block]:
+def host_nodes(result: FitResult, verbose: bool) -> Iterator[Block]:
     groups = result.host_nodes if verbose else result.host_nodes[:_ROWS_SHOWN]
     rows: list[tuple[str, Text]] = []
     for group in groups:
         ops = some(group.ops, None if verbose else 3)
         rows.append((counted(len(group.nodes), "node"), f"{ops}: {group.reason}"))
         if verbose:
-            rows.append(("", names(group.nodes, examples)))
+            rows.append(("", names(dict.fromkeys(group.nodes))))
     if rest := len(result.host_nodes) - len(groups):
         rows.append(("", Span(f"{counted(rest, 'more reason')}: add --verbose.", "dim")))
     if rows:

@@ -1,34 +1,30 @@
-"""report.html: one file that opens offline. Tables are made here, and pictures by its script."""
+"""report.html: one file that opens offline. Its script draws the pictures and the long lists."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from os import PathLike
 from pathlib import Path, PurePath
 
 import opfit
 from opfit.errors import OpfitError
-from opfit.report import accuracy, fit_summary, matrix, page_data
-from opfit.report.check_summary import open_shapes
-from opfit.report.document import Block, Facts, Text
-from opfit.report.figures import (
-    Figure,
-    figures,
-    ranking,
-    stage_table,
-    standing,
-    time,
-    time_details,
-    time_figure,
-)
-from opfit.report.markup import Content, Html, block, inline, tag
+from opfit.report import fit_summary, matrix, page_data
+from opfit.report.check_summary import fit_command, open_shapes
+from opfit.report.document import Block, Command, Text
+from opfit.report.figures import standing
+from opfit.report.gates import gate_blocks
+from opfit.report.markup import Html, block, inline, tag
+from opfit.report.sections import Subject, section, workbench
 from opfit.report.units import counted
 from opfit.results.check import CheckResult
 from opfit.results.fit import FitResult
+from opfit.results.placement import FOR_WEIGHTS
 
 _ASSETS = Path(__file__).with_name("assets")
-_SCRIPTS = ("dom.js", "view.js", "map.js", "findings.js", "inspector.js", "plot.js", "page.js")
-_STAGES_SHOWN, _LAYERS_SHOWN = 200, 12
+_SCRIPTS = (
+    *("dom.js", "address.js", "view.js", "lists.js"),
+    *("map.js", "findings.js", "timing.js", "layers.js", "inspector.js", "page.js"),
+)
 _GENERATOR = '<meta name="generator" content="opfit">'
 _HEAD = Html(
     f'<meta charset="utf-8">{_GENERATOR}'
@@ -39,16 +35,19 @@ _HEAD = Html(
 
 
 def write_report(
-    result: FitResult | CheckResult | Sequence[CheckResult], path: str | PathLike[str]
+    result: FitResult | CheckResult | Sequence[CheckResult],
+    path: str | PathLike[str],
+    next_commands: Sequence[str] = (),
 ) -> None:
-    """Write the report of a fit, or of detailed checks."""
+    """Write the report of a fit, or of detailed checks, with the command that fits each one."""
     if isinstance(result, FitResult):
         title, body = f"{result.model} on {result.target}", _fit(result)
     else:
         results = [result] if isinstance(result, CheckResult) else result
-        if any(each.verdicts and not each.placement.nodes for each in results):
+        if not results or any(each.verdicts and not each.placement.nodes for each in results):
             raise OpfitError("A report needs a record of each node.", "Check with detailed=True.")
-        title, body = results[0].model, _checks(results)
+        commands = next_commands or [fit_command(each, each.target) for each in results]
+        title, body = results[0].model, _checks(results, commands)
     script = '"use strict";\n' + "\n".join(map(_asset, _SCRIPTS))
     page = tag(
         "html",
@@ -74,103 +73,65 @@ def is_report(path: Path) -> bool:
 
 def _fit(result: FitResult) -> Iterator[Html]:
     heading: Text = [f"{_short(result.model)} on {result.target}: ", fit_summary.outcome(result)]
-    context = f"fit · {result.model} · {fit_summary.arithmetic(result)}"
     lead = [fit_summary.explanation(result), *fit_summary.caveats(result, verbose=True)]
-    yield _header(context, heading, [*lead, fit_summary.next_step(result)])
-    timed = (_tile(f, Figure("", time(result.before.estimate))) for f in time_figure(result.after))
-    changed = [*map(_tile, figures(result.after), figures(result.before)), *timed]
-    yield tag("div.tiles", changed, map(_tile, accuracy.accuracy_figures(result)))
-    labels = ("As given", "After fit")
-    yield from _explorer(labels)
-    errors = None
-    if report := result.quantization or result.unquantized:
-        errors = page_data.layer_errors(report) if report.layers else None
-        tables = map(block, accuracy.quantization(report, verbose=True))
-        yield _section(
-            "Quantization" if result.quantization else "Accuracy",
-            tag("div", id="plot") if errors else "",
-            tables,
-        )
-    placed = [
-        stage_table(result.after.placement, _STAGES_SHOWN),
-        *fit_summary.host_nodes(result, True, examples=2),
-    ]
-    yield from _blocks("Stages", placed)
-    yield from _blocks("Time and memory", time_details(result.after.estimate, _LAYERS_SHOWN))
-    yield from _blocks("Rewrites", fit_summary.rewrites(result, verbose=True))
-    yield from _blocks("Verification", accuracy.verification(result, verbose=True))
-    yield from _data(labels, (result.before, result.after), paired=True, errors=errors)
+    lead += [*gate_blocks(result.failed_gates), fit_summary.next_step(result)]
+    yield _header(f"fit · {result.model} · {fit_summary.arithmetic(result)}", heading, lead)
+    variants = getattr(result, "variants", {})
+    subjects = [Subject(*each) for each in (variants or {result.target: result}).items()]
+    if variants:
+        afters = [each.after for each in variants.values()]
+        rows = matrix.summary_table("Variant", [*variants], afters, range(len(afters)))
+        yield section("Variants", rows, hint="After the fit. Choose one to explore it below.")
+    yield from _explored(subjects, first=0)
 
 
-def _checks(results: Sequence[CheckResult]) -> Iterator[Html]:
-    first = results[0]
+def _checks(results: Sequence[CheckResult], commands: Sequence[str]) -> Iterator[Html]:
+    first, order = results[0], matrix.fastest_first(results)
     models = dict.fromkeys(result.model for result in results)
-    labels = [f"{r.model} on {r.target}" if len(models) > 1 else r.target for r in results]
-    subject = counted(len(models), "model") if len(models) > 1 else _short(first.model)
-    context = f"check · {', '.join(models)}"
+    leads = [
+        [*open_shapes(result, verbose=True), Command("Next:", command)]
+        for result, command in zip(results, commands)
+    ]
+    context, labels = f"check · {', '.join(models)}", _labels(results)
     if len(results) == 1:
-        heading: Text = [f"{subject} on {first.target}: ", standing(first)]
-        yield _header(f"{context} · {first.precision}", heading, open_shapes(first))
-        yield tag("div.tiles", map(_tile, [*figures(first), *time_figure(first)]))
-        yield from _explorer(labels)
-        yield from _blocks("Stages", [stage_table(first.placement, _STAGES_SHOWN)])
-        yield from _blocks("Time and memory", time_details(first.estimate, _LAYERS_SHOWN))
-        yield from _blocks("Notes", [Facts([("Note", note)]) for note in first.notes])
+        heading: Text = [f"{_short(first.model)} on {first.target}: ", standing(first)]
+        yield _header(f"{context} · {first.precision}", heading, leads[0])
+        yield from _explored([Subject(labels[0], first)], first=0)
+        return
+    clear = sum(standing(result).tone == "good" for result in results)
+    subject = counted(len(models), "model") if len(models) > 1 else _short(first.model)
+    total = counted(len(results), "check" if len(models) > 1 else "target")
+    yield _header(context, f"{subject}: nothing in the way on {clear} of {total}", [])
+    hint = "Before any fit, the fastest first. Choose one to explore it below."
+    yield section("Targets", matrix.summary_table("Target", labels, results, order), hint=hint)
+    yield from _explored(list(map(Subject, labels, results, leads)), order[0])
+    if operators := list(matrix.operator_table(labels, results, order)):
+        hint = "How many nodes have each operator's worst verdict. Choose a cell to list them."
+        yield section("Operators", operators, hint=hint)
+
+
+def _explored(subjects: Sequence[Subject], first: int) -> Iterator[Html]:
+    yield workbench(subjects)
+    rewrites = page_data.rewrite_summaries(each.result for each in subjects)
+    labels = [each.label for each in subjects]
+    shared = {"subjects": labels, "first": first, "rewrites": rewrites, "for_weights": FOR_WEIGHTS}
+    yield page_data.embedded("page", shared)
+    for index, each in enumerate(subjects):
+        yield page_data.embedded(f"subject-{index}", page_data.subject(each.label, each.result))
+
+
+def _labels(results: Sequence[CheckResult]) -> list[str]:
+    """As short as tells them apart, since the address names one by its label."""
+    if len({result.model for result in results}) == 1:
+        labels = [result.target for result in results]
     else:
-        clear = sum(standing(result).tone == "good" for result in results)
-        total = counted(len(results), "check" if len(models) > 1 else "target")
-        heading = f"{subject}: nothing in the way on {clear} of {total}"
-        yield _header(context, heading, open_shapes(first))
-        hint = "Before any rewriting. Choose a row to explore it below."
-        yield _section("Targets", matrix.target_table(results, labels), hint=hint)
-        yield from _explorer(labels if len(models) == 1 else ())
-        if operators := matrix.operator_table(results, labels):
-            yield _section("Operators", operators, hint="Nodes with the worst verdict on each.")
-    yield from _data(labels, results, first=ranking(results)[0])
+        labels = [f"{_short(result.model)} on {result.target}" for result in results]
+    return [f"{x} ({n + 1})" if labels.count(x) > 1 else x for n, x in enumerate(labels)]
 
 
-def _header(context: str, heading: Text, blocks: Iterable[Block]) -> Html:
+def _header(context: str, heading: Text, blocks: Sequence[Block]) -> Html:
     brand = tag("p.brand", "opfit", tag("span", context))
     return tag("header", brand, tag("h1", inline(heading)), map(block, blocks))
-
-
-def _tile(figure: Figure, before: Figure | None = None) -> Html:
-    changed = before and before.value != figure.value
-    earlier = tag("span.before", f"{before.value} → ") if before and changed else ""
-    value = tag("dd", earlier, tag("b", figure.value))
-    return tag("dl.tile", tag("dt", figure.label), value, tag("dd.hint", figure.remark))
-
-
-def _explorer(labels: Sequence[str]) -> Iterator[Html]:
-    hint = "From inputs to outputs. Click a node, or drag to zoom."
-    yield _section("The model", tag("div", id="maps"), hint=hint)
-    tabs = [tag("button", label, data_view=index) for index, label in enumerate(labels)]
-    panes = tag("div.explorer", tag("div", id="findings"), tag("aside", id="inspector"))
-    yield _section("Findings", panes, controls=tag("div.tabs", tabs) if len(tabs) > 1 else "")
-
-
-def _section(title: str, *content: Content, hint: str = "", controls: str = "") -> Html:
-    head = tag("div.title", tag("h2", title), tag("span.hint", hint), controls)
-    return tag("section", head, content)
-
-
-def _blocks(title: str, blocks: Iterable[Block]) -> Iterator[Html]:
-    """A section, unless it would be empty."""
-    if content := list(map(block, blocks)):
-        yield _section(title, content)
-
-
-def _data(
-    labels: Sequence[str],
-    results: Sequence[CheckResult],
-    paired: bool = False,
-    first: int = 0,
-    errors: object = None,
-) -> Iterator[Html]:
-    yield page_data.embedded("page", {"paired": paired, "first": first, "errors": errors})
-    for index, (label, result) in enumerate(zip(labels, results)):
-        view = page_data.view(label, result, fitted=paired and index == 1)
-        yield page_data.embedded(f"view-{index}", view)
 
 
 def _short(model: str) -> str:

@@ -14,6 +14,7 @@ from opfit.report.document import (
     Outline,
     Paragraph,
     Span,
+    Stack,
     Table,
     Text,
     printable,
@@ -38,6 +39,8 @@ def _lines(block: Block) -> Iterator[str]:
             if title:
                 yield _inline(title)
             yield from (f"- {_inline(f'{label}: ' * bool(label))}{_inline(t)}" for label, t in rows)
+        case Stack(groups):
+            yield render_markdown(groups).rstrip()
         case Items(items, title):
             yield _inline(title)
             yield from (f"- {_inline(text)}" for text in items)

@@ -15,6 +15,7 @@ from opfit.report.document import (
     Outline,
     Paragraph,
     Span,
+    Stack,
     Table,
     Text,
     printable,
@@ -51,6 +52,8 @@ def block(given: Block) -> Html:
         case Facts(rows, title):
             listed = tag("dl", ((tag("dt", label), tag("dd", inline(t))) for label, t in rows))
             return tag("div", tag("h4", inline(title)) if title else "", listed)
+        case Stack(groups):
+            return tag("div", map(block, groups))
         case Items(items, title):
             listed = tag("ul", (tag("li", inline(text)) for text in items))
             return tag("div", tag("h4", inline(title)), listed)

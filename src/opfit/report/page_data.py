@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 from msgspec.structs import astuple
 
-from opfit.report.check_summary import cure
-from opfit.report.document import spans
+from opfit.report.document import plain, spans
+from opfit.report.explanation import attempt_lines
+from opfit.report.figures import stage_table
 from opfit.report.markup import Html, tag
-from opfit.report.units import some
+from opfit.report.timing import engines_of
 from opfit.results.check import Cause, CheckResult
+from opfit.results.fit import FitResult
 from opfit.results.placement import NodeRecord
-from opfit.results.quantization import Quantization
+from opfit.results.quantization import LayerError, Quantization
+
+SIDES = ("As given", "After fit")
 
 
 def embedded(name: str, data: object) -> Html:
@@ -23,37 +28,69 @@ def embedded(name: str, data: object) -> Html:
     return tag("script", Html(text), type="application/json", id=name)
 
 
-def view(label: str, result: CheckResult, fitted: bool) -> dict[str, Any]:
-    """One graph on one target. `fitted` says that its nodes are those that `fit` wrote."""
-    positions = _positions(result)
+def subject(label: str, result: CheckResult | FitResult) -> dict[str, Any]:
+    checks = checks_of(result)
+    fit = result if isinstance(result, FitResult) else None
+    accuracy = fit and (fit.quantization or fit.unquantized)
+    tried = [(each.nodes, each.attempts) for each in checks[0].dead_ends]
+    if result.explanation and result.explanation.attempts:
+        tried.append(((result.explanation.node,), result.explanation.attempts))
     return {
-        "label": label,
-        "fitted": fitted,
-        "devices": [stage.device for stage in result.placement.stages],
-        "columns": NodeRecord.__struct_fields__,
-        "nodes": list(map(astuple, result.placement.nodes)),
-        "causes": [_cause(cause, result, positions) for cause in result.causes],
+        "views": list(map(_view, SIDES if fit else [label], checks)),
+        "engines": engines_of(checks),
+        "fits": fit and fit.fits,
+        "tried": [
+            (nodes, [(depth, spans(text)) for depth, text in attempt_lines(attempts)])
+            for nodes, attempts in tried
+        ],
+        "layers": _layers(accuracy, checks[-1].placement.nodes) if accuracy else [],
+        "culprit": accuracy.blamed[0].name if accuracy and accuracy.blamed else None,
+        "floor": accuracy and accuracy.min_sqnr,
     }
 
 
-def layer_errors(report: Quantization) -> dict[str, Any]:
-    raised = {(layer.stage, layer.tensor) for layer in report.raised}
-    layers = [
-        {
-            "name": layer.name,
-            "op": layer.op,
-            "precision": layer.precision,
-            "own": layer.own_sqnr,
-            "accumulated": layer.accumulated_sqnr,
-            "raised": (layer.stage, layer.tensor) in raised,
-        }
-        for layer in report.layers
-    ]
-    return {"layers": layers, "floor": report.min_sqnr}
+def checks_of(result: CheckResult | FitResult) -> Sequence[CheckResult]:
+    return [result.before, result.after] if isinstance(result, FitResult) else [result]
 
 
-def _positions(result: CheckResult) -> list[int]:
-    """Each finding's place among the records, or that of the node whose subgraph holds it."""
+def rewrite_summaries(results: Iterable[CheckResult | FitResult]) -> dict[str, str]:
+    """What each rewrite on the page does."""
+    known, cures = dict[str, str](), set[str]()
+    for result in results:
+        if isinstance(result, FitResult):
+            known |= {each.name: each.summary for each in result.rewrites}
+        cures.update(name for chain in checks_of(result)[0].cures.values() for name in chain)
+    if cures - known.keys():
+        from opfit.pipeline.passes import rewrites_and_passes  # Late: a check may load no rewrite.
+        from opfit.rewrites import catalogue
+
+        every = rewrites_and_passes(catalogue())
+        known |= {name: each.summary for name, each in every.items() if name in cures}
+    return known
+
+
+def _view(label: str, result: CheckResult) -> dict[str, Any]:
+    records, stages = result.placement.nodes, stage_table(result.placement)
+    positions = {record.tensor: position for position, record in enumerate(records)}
+    layers = result.estimate.layers if result.estimate else ()
+    return {
+        "label": label,
+        "is_open": bool(result.open_inputs),
+        "is_counted": not result.placement.estimated,
+        "devices": [stage.device for stage in result.placement.stages],
+        "stages": [stages.header, *([*map(plain, row)] for row in stages.rows)],
+        "columns": NodeRecord.__struct_fields__,
+        "nodes": list(map(astuple, records)),
+        "times": [(positions[each.tensor], each.engine, each.milliseconds) for each in layers],
+        "verdicts": result.verdicts,
+        "findings": _findings(result),
+        "causes": [_cause(cause, result) for cause in result.causes],
+        "cures": result.cures,
+    }
+
+
+def _findings(result: CheckResult) -> list[tuple[int, str, dict[str, str] | None]]:
+    """Each one's place among the records, or that of the node whose subgraph holds it."""
     records = result.placement.nodes
     owners = {record.name: position for position, record in enumerate(records)}
     # The nodes that fit makes from one node share its name, and come in the same order here.
@@ -62,24 +99,58 @@ def _positions(result: CheckResult) -> list[int]:
         if record.verdict != "ok":
             alike[record.name, record.verdict].append(position)
     return [
-        owners[finding.inside] if finding.inside else alike[finding.node, finding.verdict].popleft()
-        for finding in result.findings
+        (owners[each.inside], each.op, {"name": each.node, "verdict": each.verdict})
+        if each.inside
+        else (alike[each.node, each.verdict].popleft(), each.op, None)
+        for each in result.findings
     ]
 
 
-def _cause(cause: Cause, result: CheckResult, positions: list[int]) -> dict[str, Any]:
-    nodes = []
-    for index in cause.findings:
-        finding = result.findings[index]
-        seen = "; ".join(broken.seen for broken in finding.rules if broken.rule == cause.rule)
-        nodes.append((finding.node, finding.op, seen, bool(finding.inside), positions[index]))
+def _cause(cause: Cause, result: CheckResult) -> dict[str, Any]:
+    def seen(index: int) -> str:
+        return "; ".join(b.seen for b in result.findings[index].rules if b.rule == cause.rule)
+
     return {
         "rule": cause.rule,
         "verdict": cause.verdict,
-        "ops": some(cause.ops, 4, width=40),
         "source": cause.source,
         "url": cause.url,
         "basis": cause.basis,
-        "cures": "".join(span.text for span in spans(cure(cause, verbose=True))),
-        "nodes": nodes,
+        "findings": [(index, seen(index)) for index in cause.findings],
     }
+
+
+def _layers(report: Quantization, records: Sequence[NodeRecord]) -> list[dict[str, Any]]:
+    promoted = {layer.tensor for layer in report.raised}
+    blamed = {each.name: each.reason for each in report.blamed}
+    ends = {layer.tensor for layer in report.layers}
+    positions = {record.tensor: position for position, record in enumerate(records)}
+    return [
+        {
+            "name": layer.name,
+            "op": layer.op,
+            "precision": layer.precision,
+            "own": layer.own_sqnr,
+            "accumulated": layer.accumulated_sqnr,
+            "share": getattr(layer, "share", None),
+            "nodes": getattr(layer, "nodes", ()),
+            "promoted": layer.tensor in promoted,
+            "blame": blamed.get(layer.name),
+            "members": _members(layer, records, positions, ends),
+        }
+        for layer in report.layers
+    ]
+
+
+def _members(
+    layer: LayerError, records: Sequence[NodeRecord], positions: Mapping[str, int], ends: set[str]
+) -> list[int]:
+    """The positions of a layer's nodes, back from its output. The one that names it is first."""
+    found = [positions[layer.tensor]] if layer.tensor in positions else []
+    names = {layer.name, *getattr(layer, "nodes", ())}
+    for position in found:
+        for producer in records[position].producers:
+            record = records[producer]
+            if record.name in names and record.tensor not in ends and producer not in found:
+                found.append(producer)
+    return sorted(found, key=lambda at: (records[at].name != layer.name, -records[at].macs, at))

@@ -17,6 +17,7 @@ from opfit.report.document import (
     Outline,
     Paragraph,
     Span,
+    Stack,
     Table,
     Text,
     Tone,
@@ -61,6 +62,8 @@ class Terminal(NamedTuple):
                 widths = [max((len(label) for label, _ in rows), default=0), 0]
                 for label, text in rows:
                     yield from self._row([Span(label, "dim"), text], widths, "<<")
+            case Stack(groups):
+                yield from (line for group in groups for line in self._lines(group))
             case Items(items, title):
                 yield from self._hanging("", title)
                 for text in items:

@@ -10,6 +10,8 @@ from opfit.results.display import Summarized
 
 Device: TypeAlias = Literal["host", "accelerator"]
 Verdict: TypeAlias = Literal["ok", "slow", "risky", "unknown", "wrong", "unsupported"]
+FOR_WEIGHTS = "It dequantizes weights for another node on the host."
+"""The reason for a host node that has none of its own."""
 
 
 class StageSummary(Struct, frozen=True):

@@ -38,10 +38,11 @@ def execute(options: Namespace, console: Console) -> Status:
     if options.html and results:
         from opfit.report.html import write_report
 
-        write_report(results, options.html)
+        commands = [_fit_command(each, n, options) for each in by_model for n in range(len(each))]
+        write_report(results, options.html, commands)
     console.show(CheckReport(1, results, errors, failures), _blocks(by_model, failures, options))
     if errors:
-        retry = _command("check", errors[0].model, options.target or (), options)
+        retry = _check_command(errors[0].model, options.target or (), options)
         problems = (block for error in errors for block in problem(_cause(error), error.next_step))
         console.warn([*problems, Command("Then:", retry)])
         return Status.BAD_INPUT
@@ -94,7 +95,7 @@ def _blocks(
         elif options.target or len(results) == 1:
             for result in results:
                 yield from check_summary.detail(result, options.verbose)
-        yield from check_summary.open_shapes(results[0])
+        yield from check_summary.open_shapes(results[0], options.verbose)
     yield from gate_blocks(failures)
     if by_model:
         if options.html:
@@ -106,20 +107,21 @@ def _next_command(by_model: Sequence[list[CheckResult]], options: Namespace) -> 
     """From the comparison to the most promising target, and from there to `fit`."""
     results = max(by_model, key=lambda results: any(result.obstacles for result in results))
     best = ranking(results)[0]
-    result = results[best]
-    target = options.target[best] if options.target else result.target
-    if not options.target:
-        return _command("check", result.model, [target], options)
-    shapes = (f"{name}={_to_fill_in(dims)}" for name, dims in result.open_inputs.items())
-    pins = "".join(f" --shape {shell.quote(shape)}" for shape in shapes)
-    return _command("fit", result.model, [target], options) + pins
+    if options.target:
+        return _fit_command(results, best, options)
+    return _check_command(results[best].model, [results[best].target], options)
 
 
-def _to_fill_in(dims: Sequence[int | str | None] | None) -> str:
-    return ",".join(str(dim) if isinstance(dim, int) else "SIZE" for dim in dims or [None])
+def _fit_command(results: Sequence[CheckResult], index: int, options: Namespace) -> str:
+    """The target is named as it was given, which may be as a file."""
+    target = options.target[index] if options.target else results[index].target
+    return check_summary.fit_command(results[index], target, _repeated(options))
 
 
-def _command(name: str, model: str, targets: Sequence[str], options: Namespace) -> str:
+def _check_command(model: str, targets: Sequence[str], options: Namespace) -> str:
     flags = [word for target in targets for word in ("-t", target)]
-    flags += ["--config", str(options.config)] if options.config else []
-    return shell.join(["opfit", name, model, *flags, *repeated(options)])
+    return shell.join(["opfit", "check", model, *flags, *_repeated(options)])
+
+
+def _repeated(options: Namespace) -> list[str]:
+    return [*["--config", str(options.config)] * bool(options.config), *repeated(options)]

@@ -1,49 +1,121 @@
-// One node: its neighbours, the rules that it breaks, and what it became or came from.
+// One node: why it is where it is, its error, the rules that it breaks, its cure and its neighbours.
 
 const MAX_NEIGHBOURS = 3;
-const RELATIVES_PER_PAGE = 12;
+const RELATIVES_PER_PAGE = 8;
+const ATTEMPTS_PER_PAGE = 8;
 
-/** `counterpart` is the same model on the other side of `fit`, if there is one. */
-function inspector(view, node, counterpart, choose) {
+function inspector(node) {
   const placed = node.inside ?? node;
-  const at = (positions) => positions.map((position) => view.nodes[position]);
-  const card = (owner, other, chosen = false) =>
+  const isHosted = placed.device === "host";
+  // On the host, a rule that would only slow the accelerator is beside the point.
+  const isMoot = ({ verdict }) => isHosted && !isObstacle(verdict);
+  const moot = node.breaches.filter(({ cause }) => isMoot(cause));
+  const close = h("button", { class: "close", click: () => go({ node: null, inner: null }) }, "Close");
+  return [
     h(
-      "button",
-      {
-        class: `node ${other.verdict}${chosen ? " chosen" : ""}`,
-        title: other.name,
-        click: () => choose(owner, other),
-      },
-      h("b", {}, other.op),
-      nameByItsEnd(other.name),
-    );
-  const neighbours = (nodes, nobody) => {
-    const rest = nodes.length - MAX_NEIGHBOURS;
+      "h3",
+      {},
+      node.op,
+      isHosted && h("span", { class: "badge host" }, "on the host"),
+      !isMoot(node) && badge(node.verdict),
+      close,
+    ),
+    h("code", { class: "full-name" }, node.name),
+    isHosted && note("host", "Why it is on the host", h("p", {}, hostReason(node))),
+    node.layer && layerNote(node.layer),
+    node.breaches.filter((breach) => !moot.includes(breach)).map(brokenRule),
+    cure(node),
+    attempts(placed),
+    moot.length && h("details", {}, h("summary", {}, "If it ran on the accelerator"), moot.map(brokenRule)),
+    facts({
+      Graph: node.view.subject.views.length > 1 && node.view.label,
+      Inside: node.inside && `a subgraph of ${placed.name}`,
+      Placed: `stage ${placed.stage}, ${placed.engine}`,
+      Time: node.time && `${duration(node.time)}, estimated`,
+      Work: node.macs && counted(node.macs, "multiply-add"),
+      Tensors: node.signature && h("code", {}, node.signature),
+    }),
+    neighbourhood(placed),
+    !node.inside && lineage(node),
+  ];
+}
+
+function hostReason(node) {
+  const reason = (node.inside ?? node).host_reason;
+  const isRule = node.breaches.some(({ cause }) => isObstacle(cause.verdict) && cause.rule === reason);
+  return isRule ? "The target refuses it, by the rule below." : reason;
+}
+
+function note(paint, title, ...content) {
+  return h("div", { class: `note ${paint}` }, h("h4", {}, title), content);
+}
+
+function layerNote(layer) {
+  return note(
+    "own",
+    ["Layer ", h("code", {}, layer.name)],
+    facts({
+      Precision: precisionOf(layer),
+      Own: [h("b", {}, decibels(layer.own)), ", given exact inputs"],
+      Accumulated: [h("b", {}, decibels(layer.accumulated)), ", with all before it"],
+      Share: layer.share !== null && `${percent(layer.share)} of the outputs' error`,
+      "To blame": layer.blame,
+      "Made of": layer.nodes.length > 1 && paged(layer.nodes, MAX_NEIGHBOURS, nameByItsEnd),
+    }),
+  );
+}
+
+function brokenRule({ cause, seen }) {
+  const isWeb = /^https?:\/\//.test(cause.url); // A user's target file may give any address.
+  const source = isWeb ? h("a", { href: cause.url, rel: "noreferrer" }, cause.source) : cause.source;
+  return note(`broken ${cause.verdict}`, cause.rule, facts({ Seen: seen, Source: [source, `, ${cause.basis}`] }));
+}
+
+function rewriteList(names) {
+  const item = (name) => h("li", {}, h("code", {}, name), " ", page.rewrites[name]);
+  return h("ul", { class: "rewrites" }, names.map(item));
+}
+
+/** In a fit, what became of the node says more than a cure would. */
+function cure(node) {
+  const { view } = node;
+  if (node.verdict === "ok" || view.subject.views.length > 1) return null;
+  const rewrites = !node.inside && view.cures.get(node.name);
+  if (rewrites?.length) return note("cure good", "Cure: fit applies", rewriteList(rewrites));
+  if (view.is_open) return note("cure unknown", "Cure", h("p", {}, "Pin the shapes, to look for one."));
+  return isObstacle(node.verdict) && note("cure host", "Cure", h("p", {}, "None known: fit leaves it to the host."));
+}
+
+/** The tree that --explain prints. */
+function attempts({ name, view }) {
+  const line = ([depth, spans]) =>
+    h("div", { style: `margin-left:${depth}em` }, spans.map(([text, tone]) => h("span", { class: tone }, text)));
+  const lines = view.subject.attempts.get(name);
+  return lines && note("attempts host", "What fit tried", paged(lines, ATTEMPTS_PER_PAGE, line));
+}
+
+function card(node) {
+  const paint = node.device === "host" && !isObstacle(node.verdict) ? "host" : node.verdict;
+  const attributes = { class: `node ${paint}`, title: node.name, ...opening(node) };
+  return h("button", attributes, h("b", {}, node.op), nameByItsEnd(node.name));
+}
+
+function neighbourhood(node) {
+  const side = (positions, nobody) => {
+    const nodes = positions.map((position) => node.view.nodes[position]);
+    const shown = nodes.length > MAX_NEIGHBOURS ? MAX_NEIGHBOURS - 1 : MAX_NEIGHBOURS;
+    const click = ({ currentTarget }) => {
+      const all = paged(nodes, RELATIVES_PER_PAGE, card, h("div", { class: "cards" }));
+      currentTarget.parentNode.replaceWith(all);
+      all.children[shown].focus();
+    };
     return [
-      nodes.slice(0, MAX_NEIGHBOURS).map((other) => card(view, other)),
-      rest > 0 && h("span", { class: "node end" }, `${grouped(rest)} more`),
+      nodes.slice(0, shown).map(card),
+      nodes.length > shown && h("button", { class: "node end", click }, `${grouped(nodes.length - shown)} more…`),
       !nodes.length && h("span", { class: "node end" }, nobody),
     ];
   };
-  const relatives = counterpart && !node.inside && relativesOf(view, node, counterpart);
-  return [
-    h("h3", {}, node.op, " ", badge(node.verdict)),
-    h("code", { class: "full-name" }, node.name),
-    flow([
-      neighbours(at(placed.producers), "model input"),
-      card(view, placed, true),
-      neighbours(at(placed.consumers), "model output"),
-    ]),
-    facts({
-      Inside: node.inside && `a subgraph of ${placed.name}`,
-      Tensors: node.signature && h("code", {}, node.signature),
-      Placed: `stage ${placed.stage}, ${engineOf(placed)}`,
-      Work: node.macs && counted(node.macs, "multiply-add"),
-    }),
-    breachesOf(view, node).map(brokenRule),
-    relatives && lineage(view, node, relatives, (other) => card(counterpart, other)),
-  ];
+  return flow([side(node.producers, "model input"), card(node), side(node.consumers, "model output")]);
 }
 
 /** Rows of cards, with a curve from the middle row's one card to each of the others. */
@@ -60,31 +132,21 @@ function flow(rows) {
   return h("div", { class: "flow" }, above, curves(above, false), middle, curves(below, true), below);
 }
 
-function facts(entries) {
-  const given = Object.entries(entries).filter(([, value]) => value);
-  return h("dl", {}, given.map(([label, value]) => [h("dt", {}, label), h("dd", {}, value)]));
-}
-
-function brokenRule({ cause, seen }) {
-  const isWeb = /^https?:\/\//.test(cause.url); // A user's target file may give any address.
-  const source = isWeb ? h("a", { href: cause.url, rel: "noreferrer" }, cause.source) : cause.source;
-  return h(
-    "div",
-    { class: `broken ${cause.verdict}` },
-    h("p", {}, cause.rule),
-    facts({ Seen: seen, Cure: cause.cures, Basis: cause.basis, Source: source }),
-  );
-}
-
-function lineage(view, node, relatives, card) {
-  const rewrites = new Set((view.fitted ? [node] : relatives).flatMap((made) => made.rewrites));
-  const title = view.fitted ? "Made from" : rewrites.size ? "Rewritten to" : "After fit";
-  const none = view.fitted ? "Added by fit." : "Folded away, or merged into a neighbour.";
+function lineage(node) {
+  const relatives = relativesOf(node);
+  if (!relatives) return null;
+  const isFitted = node.view.side > 0;
+  const made = isFitted ? [node] : relatives;
+  const cures = isFitted ? [] : (node.view.cures.get(node.name) ?? []);
+  const rewrites = new Set([...cures, ...made.flatMap((each) => each.rewrites)]);
+  const reasons = new Set(isFitted ? [] : made.map((each) => each.host_reason).filter(Boolean));
+  const none = isFitted ? "Added by fit." : "Folded away, or merged into a neighbour.";
   return h(
     "div",
     { class: "lineage" },
-    h("h4", {}, title),
-    relatives.length ? paged(relatives, RELATIVES_PER_PAGE, card) : h("p", {}, none),
-    facts({ Rewrites: [...rewrites].join(", ") }),
+    h("h4", {}, isFitted ? "Made from" : rewrites.size ? "Rewritten to" : "After fit"),
+    relatives.length ? paged(relatives, RELATIVES_PER_PAGE, card, h("div", { class: "cards" })) : h("p", {}, none),
+    [...reasons].map((reason) => h("p", {}, h("b", {}, "On the host: "), reason)),
+    rewriteList([...rewrites]),
   );
 }
