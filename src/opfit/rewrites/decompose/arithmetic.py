@@ -16,6 +16,7 @@ from opfit.rewrites.base import (
     known,
     require,
     require_float,
+    require_table,
     rewrite,
 )
 from opfit.rewrites.layout.layouts import as_image, by_role, enter, leave, stored_layout
@@ -189,6 +190,24 @@ def round_the_other_way(b: Rewriter, node: Node) -> Value:
     with b.terminal():
         rounded = b.op(other, negated)
     return b.op("Neg", rounded)
+
+
+@rewrite(
+    "Floor",
+    phase="fallback",
+    exactness="exact",
+    finite_only=True,
+    examples=["x[2,9] | t = Clip<min=-2.5, max=4.0>(x) y = Floor(t)"],
+)
+def floor_by_counting(b: Rewriter, node: Node) -> Value:
+    """The Floor of a bounded value counts the whole numbers that it has reached."""
+    x, (low, high) = node.x, bounds(node.x)
+    require(b.holds_integers(max(-low, high), x.dtype), "the value has no modest bounds")
+    require_table(x.size * math.ceil(high - low + 1))
+    steps = np.arange(math.floor(low), math.floor(high) + 1, dtype=x.dtype)
+    reached = b.cast(b.op("GreaterOrEqual", b.reshape(x, (-1, 1)), steps), x.dtype)
+    count = b.op("MatMul", reached, np.ones((steps.size, 1), x.dtype))
+    return b.add(b.reshape(count, x.shape), math.floor(low) - 1)
 
 
 @rewrite("Round", exactness="exact", examples=["x[12] #c=4.0 | t = Mul(x, c) y = Round(t)"])

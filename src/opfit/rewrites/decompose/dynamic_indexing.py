@@ -16,13 +16,14 @@ from opfit.rewrites.base import (
     Replacement,
     Rewriter,
     require,
+    require_copies,
     require_float,
     require_table,
     rewrite,
 )
-from opfit.rewrites.decompose.indexing import tent
 from opfit.rewrites.decompose.reductions import arg_max_by_comparison
 
+_ENTRANTS_PER_WINNER, _SHORTEST_HEAT = 3, 128
 _BEST = "z[3,4] | v, i = TopK<k=2>(z) "
 _PAIRS = "z[5,2,3] | i = ArgMax<axis=2, keepdims=0>(z) "
 
@@ -81,6 +82,53 @@ def gather_by_flat_index(b: Rewriter, node: Node) -> Value:
     return b.reshape(_gather_rows(b, table, b.reshape(rows, (-1,))), node.y.shape)
 
 
+@rewrite(
+    "GatherElements",
+    phase="open",
+    exactness="exact",
+    examples=[
+        f"x[1,4,3] z[1,4] | v, i = TopK<k=2>(z) u = Unsqueeze<axes=[2]>(i) t = {spread}(u) "
+        "y = GatherElements<axis=1>(x, t)"
+        for spread in ("Tile<repeats=[1,1,3]>", "Expand<shape=[1,2,3]>")
+    ]
+    + [
+        "x[2,4,3] z[2,4] | v, i = TopK<k=2>(z) u = Unsqueeze<axes=[2]>(i) "
+        "t = Tile<repeats=[1,1,3]>(u) y = GatherElements<axis=1>(x, t)"
+    ],
+)
+def gather_whole_rows(b: Rewriter, node: Node) -> Value:
+    """GatherElements by indices that are repeated along the later axes is a Gather of rows."""
+    (x, indices), axis = node.operands, params.axis(node)
+    rows = _before_spreading(b, indices)
+    later = (1,) * (x.rank - 1 - axis)
+    require(rows.shape == (*indices.shape[: axis + 1], *later), "the indices vary within a row")
+    require(
+        x.shape[:axis] + x.shape[axis + 1 :] == indices.shape[:axis] + indices.shape[axis + 1 :],
+        "it leaves cells out",
+    )
+    samples = math.prod(x.shape[:axis])
+    require_copies(samples)
+    tables, rows = b.reshape(x, (samples, x.shape[axis], -1)), b.reshape(rows, (samples, -1))
+    parts = [
+        b.op(
+            "Gather",
+            b.slice(tables, 0, n, n + 1),
+            b.reshape(b.slice(rows, 0, n, n + 1), (-1,)),
+            axis=1,
+        )
+        for n in range(samples)
+    ]
+    return b.reshape(b.concat(parts, 0), node.y.shape)
+
+
+def _before_spreading(b: Rewriter, indices: Value) -> Value:
+    """What a Tile or an Expand made the indices of, at their rank."""
+    spread = indices.made_by("Expand", "Tile")
+    if spread is None or not spread.x.static:
+        raise Declined("the indices are not repeated")
+    return b.reshape(spread.x, (1,) * (indices.rank - spread.x.rank) + spread.x.shape)
+
+
 @rewrite("TopK", exactness="exact", examples=["x[3,7] | y, i = TopK<k=2, largest=0>(x)"])
 def smallest_by_negation(b: Rewriter, node: Node) -> Replacement:
     """The smallest values are the largest of the negation."""
@@ -94,33 +142,49 @@ def smallest_by_negation(b: Rewriter, node: Node) -> Replacement:
     "TopK",
     phase="fallback",
     finite_only=True,
-    examples=["x[7,3] | t = Floor(x) y, i = TopK<k=3, axis=0>(t)"],
+    examples=[
+        "x[7,3] | t = Floor(x) y, i = TopK<k=3, axis=0>(t)",
+        "x[2,300] | t = Floor(x) y, i = TopK<k=5>(t)",
+    ],
 )
 def top_k_by_ranking(b: Rewriter, node: Node) -> Replacement:
-    """TopK of a short axis counts, for each value, the values that come before it."""
-    x, axis = node.x, params.axis(node)
+    """TopK counts the values that come before each, in heats and a final if the axis is long."""
+    x, axis, count = node.x, params.axis(node), node["k"]
     require_float(x)
     size, last = x.shape[axis], [*range(axis), *range(axis + 1, x.rank), axis]
     require(node["largest"] and b.holds_integers(size, x.dtype), "it is long, or ascending")
-    require_table(x.size * size)
-    row = b.reshape(b.transpose(x, last), (-1, 1, size))
-    column = b.reshape(row, (-1, size, 1))
-    beats = b.cast(b.op("Greater", row, column), x.dtype)
-    # A tie goes to the lower index: an earlier value comes first unless it is beaten.
-    earlier = np.tri(size, k=-1, dtype=x.dtype)
-    ahead = b.add(
-        b.mul(beats, 1 - earlier), b.mul(b.sub(1, b.transpose(beats, (0, 2, 1))), earlier)
+    values = b.reshape(b.transpose(x, last), (-1, size))
+    rows, heat = values.shape[0], max(_ENTRANTS_PER_WINNER * count, _SHORTEST_HEAT)
+    places = b.constant(np.tile(np.arange(size), (rows, 1)), x.dtype)
+    while (left := values.shape[1]) > 2 * heat:
+        if spare := -left % heat:  # The least value, last in line, can displace no other.
+            least = b.op("ReduceMin", values, axes=(1,))
+            values = b.concat([values, b.op("Expand", least, shape=(rows, spare))], 1)
+            places = b.op("Pad", places, pads=params.axis_pads(2, 1, 0, spare))
+        winners = _winners(b, b.reshape(values, (-1, heat)), b.reshape(places, (-1, heat)), count)
+        values, places = (b.reshape(each, (rows, -1)) for each in winners)
+    values, places = (
+        b.transpose(b.reshape(each, [node.y.shape[a] for a in last]), np.argsort(last).tolist())
+        for each in _winners(b, values, places, count)
     )
+    return [values, b.carry(b.clip(places, 0, size - 1), INT64)]
+
+
+def _winners(b: Rewriter, values: Value, places: Value, count: int) -> tuple[Value, Value]:
+    """The largest values of each row, in order, and their places."""
+    size, dtype = values.shape[1], values.dtype
+    require_table(values.size * size)
+    row, column = b.reshape(values, (-1, 1, size)), b.reshape(values, (-1, size, 1))
+    beats = b.cast(b.op("Greater", row, column), dtype)
+    # A tie goes to the lower index: an earlier value comes first unless it is beaten.
+    earlier = np.tri(size, k=-1, dtype=dtype)
+    unbeaten = b.sub(1, b.transpose(beats, (0, 2, 1)))
+    ahead = b.add(b.mul(beats, 1 - earlier), b.mul(unbeaten, earlier))
     ranks = b.reshape(b.op("ReduceSum", ahead, axes=(2,)), (-1, 1, size))
-    hot = tent(b, b.sub(ranks, np.arange(node["k"], dtype=x.dtype).reshape(-1, 1)))
-
-    def picked(source: Value) -> Value:
-        chosen = b.op("ReduceSum", b.mul(hot, source), axes=(2,))
-        chosen = b.reshape(chosen, [node.y.shape[index] for index in last])
-        return b.transpose(chosen, [last.index(index) for index in range(x.rank)])
-
-    places = b.clip(picked(b.constant(np.arange(size), x.dtype)), 0, size - 1)
-    return [picked(row), b.carry(places, INT64)]
+    # A sum may be lowered to a mean, and so miss its whole number by a little. A product does not.
+    apart = b.op("Abs", b.sub(ranks, np.arange(count, dtype=dtype).reshape(-1, 1)))
+    hot = b.clip(b.sub(1.5, b.mul(apart, 2)), 0, 1)
+    return b.op("MatMul", hot, column), b.op("MatMul", hot, b.reshape(places, (-1, size, 1)))
 
 
 @rewrite("Cast", phase="fallback", finite_only=True, examples=[_PAIRS + "y = Cast<to=1>(i)"])
