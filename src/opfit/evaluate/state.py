@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from difflib import SequenceMatcher
 from typing import TypeAlias
 
@@ -41,6 +41,20 @@ def find_states(graph: Graph, given: States | None) -> States:
     return found if len(found) < len(graph.inputs) else {}
 
 
+def possible_states(inputs: Collection[str], given: States | None) -> list[str]:
+    """The inputs that may turn out to be state, as far as their names tell."""
+    if given is not None:
+        patterns = [_wildcard(name) for name in given.values()]
+        return [name for name in inputs if any(each.fullmatch(name) for each in patterns)]
+    found = [
+        name
+        for name in inputs
+        if _STATE_NAME.search(name.lower())
+        or _CELL_NAME.fullmatch(_DIRECTION_WORDS.sub("", name.lower()))
+    ]
+    return found if len(found) < len(inputs) else []
+
+
 def feed_back(
     run: Callable[[Tensors], Tensors], samples: Iterable[Tensors], states: States
 ) -> Iterator[tuple[Tensors, Tensors]]:
@@ -69,8 +83,12 @@ def _agree(x: Value, y: Value) -> bool:
     return (x.dtype, x.dims) == (y.dtype, y.dims)
 
 
+def _wildcard(text: str) -> re.Pattern[str]:
+    return re.compile("(.*)".join(map(re.escape, text.split("*"))), re.DOTALL)
+
+
 def _matching(graph: Graph, output: str, name: str) -> Iterator[tuple[str, str]]:
-    pattern = re.compile("(.*)".join(map(re.escape, output.split("*"))), re.DOTALL)
+    pattern = _wildcard(output)
     matches = [match for each in graph.outputs if (match := pattern.fullmatch(each))]
     if not matches:
         raise OpfitError(f"The model has no output {output!r}.", suggest(output, graph.outputs))
