@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from opfit.analysis.idioms import Idiom, IdiomRole
 from opfit.ir.builder import Builder
 from opfit.ir.graph import BOOL, FLOAT32, FLOATS, Graph, Node, Value
+from opfit.ir.views import view_of
 from opfit.legalize.expansion import EXPANDING_PHASES
 from opfit.legalize.greedy import GreedyRewriter
 from opfit.legalize.opset_ceiling import OpsetCeiling
@@ -27,11 +28,14 @@ from opfit.rewrites.passes import (
     angles,
     code_types,
     float_types,
+    guards,
     idioms,
     masks,
     norms,
+    oversized,
     split_layers,
 )
+from opfit.runtime.threads import one_blas_thread
 
 if TYPE_CHECKING:
     from opfit.quantize.config import QuantizationConfig
@@ -146,6 +150,17 @@ def finite_masks(graph: Graph, context: Context, _: Trace) -> PassResult:
     return PassResult(*masks.limit_fills(graph, refused, masks.WIDE_FILL, masks.FINITE_MASKS))
 
 
+@graph_pass(guards.GUARDS_AS_ARITHMETIC)
+def guards_as_arithmetic(graph: Graph, context: Context, _: Trace) -> PassResult:
+    """A Where that guards a function, or fills in an infinity, becomes finite arithmetic."""
+
+    def is_taken(node: Node) -> bool:
+        return context.target.quote(node) is not None
+
+    kept = context.pinned(graph)
+    return PassResult(guards.guards_as_arithmetic(graph, is_taken, _calibrates(context), kept))
+
+
 @graph_pass(norms.PRESCALE_NORMS)
 def prescale_norms(graph: Graph, context: Context, _: Trace) -> PassResult:
     """A decomposed normalization first divides by its largest input, so its squares fit fp16."""
@@ -198,6 +213,19 @@ def legalize(graph: Graph, context: Context, trace: Trace) -> PassResult:
     clean_up = partial(_greedily, rewrites, context, trace, keep_legal=True)
     lowered = context.lowering.run(graph, clean_up, context.host, trace, context.relaxed_budget)
     return PassResult(lowered.graph, {}, lowered.applications, lowered.went_over_budget)
+
+
+@graph_pass(oversized.SPLIT_OVERSIZED)
+def split_oversized(graph: Graph, context: Context, trace: Trace) -> PassResult:
+    """A node that is refused for its size becomes the same operator on tiles."""
+    target, kept = context.target, context.pinned(graph)
+
+    def can_place(node: Node) -> bool:
+        return bool(target.quote(node)) or (not view_of(node) and context.lowering.can_lower(node))
+
+    refused = {node for node, quote in target.quote_graph(graph).items() if not quote} - kept
+    tiled = oversized.split_oversized(graph, refused, can_place) if refused else graph
+    return PassResult(graph) if tiled.nodes == graph.nodes else legalize.run(tiled, context, trace)
 
 
 @graph_pass("limit-opset")
@@ -270,7 +298,8 @@ def _on_accelerator_stages(
     is_mixed = any(y.dtype in FLOATS - {FLOAT32} for n in nodes for y in (*n.operands, *n.outputs))
     if is_quantized or is_mixed or equalize_channels.name in context.skip:
         return PassResult(graph)
-    changed = change(stages, context.quantization)
+    with one_blas_thread():
+        changed = change(stages, context.quantization)
     return PassResult(joined(stages, changed)[0] if changed else graph)
 
 
@@ -282,12 +311,13 @@ NORMALIZATION = (
     fuse_idioms,
     tame_masks,
     finite_masks,
+    guards_as_arithmetic,
     canonicalize,
     prescale_norms,
     host_angles,
     split_outputs,
 )
-LEGALIZATION = (split_heads, split_projections, legalize, limit_opset)
+LEGALIZATION = (split_heads, split_projections, legalize, split_oversized, limit_opset)
 EQUALIZATION = (fold_hard_sigmoids, add_channel_scales, equalize_channels)
 """These run only ahead of calibration, and only once it is settled what runs where."""
 PASSES = (*NORMALIZATION, *LEGALIZATION, *EQUALIZATION)
