@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from opfit.analysis.finite import guarded_inputs
 from opfit.analysis.work import NO_SIZES, is_counted
 from opfit.errors import OpfitError, suggest
-from opfit.evaluate.state import States, find_states
+from opfit.evaluate.state import States, find_states, possible_states
 from opfit.formats.hub import resolve
 from opfit.formats.onnx.load import Model, declared_inputs, load
 from opfit.formats.onnx.pins import Pins, require_static
@@ -23,7 +23,8 @@ from opfit.ir.graph import OPAQUE, Value
 from opfit.pipeline.diagnostics import Cures, Diagnostics
 from opfit.results.check import CheckResult
 from opfit.results.explanation import Explanation
-from opfit.samples.images import ImageOptions
+from opfit.samples.frames import Frames, for_input
+from opfit.samples.images import ImageOptions, layout_of
 from opfit.samples.reader import Samples, read_samples
 from opfit.targets.catalog import TargetLike, builtin_names, load_target
 from opfit.targets.legality import LegalityChecker
@@ -58,6 +59,8 @@ def check(
     deny: Collection[str] = (),
     detailed: bool | None = None,
     state: Mapping[str, str] | None = None,
+    context: int | None = None,
+    prefill: int | None = None,
     explain: str | None = None,
     **pinning: Unpack[Pinning],
 ) -> CheckResult: ...
@@ -71,6 +74,8 @@ def check(
     deny: Collection[str] = (),
     detailed: bool | None = None,
     state: Mapping[str, str] | None = None,
+    context: int | None = None,
+    prefill: int | None = None,
     explain: str | None = None,
     **pinning: Unpack[Pinning],
 ) -> list[CheckResult]: ...
@@ -83,6 +88,8 @@ def check(
     deny: Collection[str] = (),
     detailed: bool | None = None,
     state: Mapping[str, str] | None = None,
+    context: int | None = None,
+    prefill: int | None = None,
     explain: str | None = None,
     **pinning: Unpack[Pinning],
 ) -> CheckResult | list[CheckResult]:
@@ -94,7 +101,12 @@ def check(
     several = target is None or isinstance(target, list | tuple)
     checkers = checkers_for(target if several else [target], precision, deny, device)
     detailed = target is not None if detailed is None else detailed
-    loaded = load_pinned(model, **pinning)
+    if context is None and prefill is None:
+        loaded = load_pinned(model, state, **pinning)
+    else:
+        from opfit.api.language import prefill_model  # Late: few models are decoders.
+
+        loaded = prefill_model(model, context, prefill, pinning)
     graph = loaded.graph
     name = model if isinstance(model, str) else loaded.source.name
     states = dict(states_of(loaded, state))
@@ -108,7 +120,8 @@ def check(
             from opfit.runtime.observing import measure_sizes  # Late: it starts onnxruntime.
 
             sizes = measure_sizes(
-                graph, samples_for(loaded, pinning["inputs"], pinning.get("images"))
+                graph,
+                samples_for(loaded, pinning["inputs"], pinning.get("images"), states.values()),
             )
         for checker in checkers:
             diagnostics, cures, explanation = Diagnostics(graph, checker), None, None
@@ -128,15 +141,22 @@ def states_of(model: Model, given: States | None) -> States:
 
 def images_for(model: Model, given: ImageOptions | None) -> ImageOptions | None:
     """How a picture becomes the input of the model as it was loaded."""
-    if model.preprocessing is None:
-        return given
-    return ImageOptions((given or ImageOptions()).resize, layout="nhwc")
+    options, inputs = given or ImageOptions(), model.graph.inputs
+    if model.preprocessing:
+        return ImageOptions(options.resize, layout="nhwc")
+    fed = [x for name, x in inputs.items() if name not in model.states.values()]
+    own = for_input(model.graph, fed[0], options) if len(fed) == 1 else options
+    is_image = bool(fed) and layout_of(fed[0].dims or (), options)
+    return own if own is not options and is_image else given
 
 
-def samples_for(model: Model, given: Any, images: ImageOptions | None) -> Samples:
+def samples_for(
+    model: Model, given: Any, images: ImageOptions | None, states: Collection[str] = ()
+) -> Samples:
     guarded = guarded_inputs(model.graph)
     names = [name for name, value in model.graph.inputs.items() if value in guarded]
-    return read_samples(given, model.graph.inputs, images_for(model, images), may_hold_nan=names)
+    images, states = images_for(model, images), [*states, *model.states.values()]
+    return read_samples(given, model.graph.inputs, images, may_hold_nan=names, states=states)
 
 
 def _dry_run(
@@ -180,17 +200,22 @@ def _having(
     return able
 
 
-def load_pinned(model: ModelLike, **pinning: Unpack[Pinning]) -> Model:
+def load_pinned(model: ModelLike, state: States | None = None, **pinning: Unpack[Pinning]) -> Model:
     """Read a model, with as many of its inputs fixed as the user asked for."""
     if unknown := sorted(pinning.keys() - Pinning.__annotations__.keys()):
         raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
     pins = Pins(pinning.get("shapes") or {}, pinning.get("dims") or {}, pinning.get("values") or {})
     declared, load_with = _opened(resolve(model), pinning.get("signature"), pins)
+    needed = {name: value for name, value in declared.items() if name not in pins.values}
+    images, frames = pinning.get("images"), None
+    if (input_format := pinning.get("input_format")) is not None:
+        frames = Frames(input_format, needed, images)
+        needed, images = frames.declared(needed), ImageOptions(layout="nhwc")
     if (inputs := pinning.get("inputs")) is not None:
-        needed = {name: value for name, value in declared.items() if name not in pins.values}
-        shapes = read_samples(inputs, needed, pinning.get("images")).shapes
-        pins = replace(pins, sample_shapes=dict(shapes))
-    return load_with(pins)
+        shapes = read_samples(inputs, needed, images, states=possible_states(needed, state)).shapes
+        pins = replace(pins, sample_shapes=frames.own_shapes(shapes) if frames else dict(shapes))
+    loaded = load_with(pins)
+    return frames.taken_by(loaded) if frames else loaded
 
 
 def _opened(

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import numpy as np
 from msgspec import Struct
 
 from opfit.ir.graph import Array, DType
 
 
 class Preprocessing(Struct, frozen=True):
-    """`(pixel - mean) * scale`, from an RGB frame of uint8 with its channels last."""
+    """`(pixel - mean) * scale`, from a frame of uint8 with its channels last, red first."""
 
-    name: str
-    """Of the input, before and after."""
     dtype: DType
     channels: tuple[int, ...]
     """For each of the model's channels, the frame's."""
     mean: Array
     scale: Array
     channels_first: bool
+
+    def apply(self, frame: Array) -> Array:
+        """The model's own input. Integers are rounded, and saturate."""
+        values = (frame[..., self.channels].astype(np.float32) - self.mean) * self.scale
+        if self.dtype.kind in "iu":
+            limits = np.iinfo(self.dtype)
+            values = np.clip(np.rint(values), limits.min, limits.max)
+        arranged = np.moveaxis(values, -1, -3) if self.channels_first else values
+        return np.asarray(arranged, self.dtype, order="C")

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import onnx
 
@@ -19,15 +19,12 @@ from opfit.ir.graph import Graph
 from opfit.ir.schemas import OPSET, RANDOM, attribute_types
 from opfit.ir.serialize import lowest_opset, to_proto
 from opfit.runtime.custom_ops import CustomOps
+from opfit.runtime.originals import Original, Preprocessed, Runs
 from opfit.session import RunError, Session
 
-if TYPE_CHECKING:
-    from opfit.runtime.tflite_original import TfliteOriginal, TfliteSession
-
 Tensors: TypeAlias = dict[str, Any]
-Runs: TypeAlias = "Session | TfliteSession"
-Runnable: TypeAlias = "Source | TfliteOriginal | Path | Graph"
-"""The user's model, a file that opfit wrote, or a graph that has not been written."""
+Runnable: TypeAlias = Original | Source | Path | Graph
+"""The user's model, a file that opfit wrote, read or not, or a graph that has not been written."""
 
 
 class Runner:
@@ -40,11 +37,9 @@ class Runner:
     @contextmanager
     def session(self, model: Runnable, wanted: Collection[str] = ()) -> Iterator[Runs]:
         """Those of the `wanted` tensors that an ONNX model computes become outputs too."""
-        if not isinstance(model, Source | Path | Graph):
-            from opfit.runtime.tflite_original import TfliteSession  # Late: ONNX needs none of it.
-
-            with closing(TfliteSession(model, self.custom_ops)) as session:
-                yield session
+        if isinstance(model, Original):
+            with self._original(model, wanted) as session:
+                yield Preprocessed(session, model.model) if model.model.preprocessing else session
             return
         with _opened(model) as source:
             graph = source.proto.graph
@@ -55,6 +50,15 @@ class Runner:
                 _seed(source.proto)
             self.custom_ops.cut(source.proto.graph)
             yield session_of(source)
+
+    def _original(
+        self, original: Original, wanted: Collection[str]
+    ) -> AbstractContextManager[Runs]:
+        if isinstance(source := original.model.source, Source):
+            return self.session(source, wanted)
+        from opfit.runtime.tflite_original import TfliteSession  # Late: ONNX needs none of it.
+
+        return closing(TfliteSession(source, original.opened, self.custom_ops))
 
     def run(
         self,
@@ -115,7 +119,7 @@ def _reads(stage: Runnable) -> Collection[str]:
         stage = open_model(stage)
     if isinstance(stage, Source):
         return [x.name for x in stage.proto.graph.input]
-    return stage.inputs if isinstance(stage, Graph) else stage.imported.inputs
+    return stage.inputs if isinstance(stage, Graph) else stage.model.graph.inputs
 
 
 @contextmanager

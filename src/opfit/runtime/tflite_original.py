@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -19,22 +19,16 @@ from opfit.runtime.litert_edits import Edits, Variable
 from opfit.runtime.litert_process import LiteRtProcess
 
 
-class TfliteOriginal(NamedTuple):
-    imported: Imported
-    opened: bool = False
-    """In float, with each quantizer as a Clip. Quantized outputs then come as real numbers."""
-
-
 class TfliteSession:
     """As `Session`. The operators that are cut out of the stages are cut out of the file too."""
 
-    def __init__(self, original: TfliteOriginal, custom_ops: CustomOps) -> None:
+    def __init__(self, imported: Imported, opened: bool, custom_ops: CustomOps) -> None:
         if not litert.is_installed():
             raise OpfitError(
                 "A TFLite model is verified against LiteRT, which is not installed.",
                 f"Add --no-verify, or: {litert.INSTALL}",
             )
-        imported, self._opened = original
+        self._opened = opened
         self._subgraph = subgraph = imported.subgraph
         self._inputs, self.outputs = ends(imported, custom_ops)
         resources = {s.holder: s for s in imported.states if isinstance(s.holder, Resource)}
@@ -48,7 +42,7 @@ class TfliteSession:
             [tensor.index for tensor in self._wanted],
             {op.index for op in imported.foreign.values() if op in subgraph.operators},
             [Variable(*key, _place(imported, state.like)) for key, state in resources.items()],
-            original.opened,
+            opened,
         )
         given, made = ([x.index for x in side] for side in (subgraph.inputs, subgraph.outputs))
         is_unchanged = edits == Edits(0, given, made, set(), [], opened=False)

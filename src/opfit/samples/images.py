@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
 
 import numpy as np
 
 from opfit.errors import OpfitError, suggest
+from opfit.formats.preprocessing import Preprocessing
 from opfit.ir.graph import FLOATS, Array, Dim, DType, Value
 
 if TYPE_CHECKING:
@@ -31,6 +32,8 @@ _SUFFIXES = frozenset(
 )
 _MODES: dict[Dim, str] = {1: "L", 3: "RGB", 4: "RGBA"}
 _LETTERBOX_GREY = 114
+_BLACK_AND_WHITE = np.array([[0], [255]])
+_SATURATED_SHARE = 1 / 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,14 +69,10 @@ class ImageDecoder:
 
     def __init__(self, declared: Value, options: ImageOptions, first: Path) -> None:
         dims = (None,) * 4 if declared.dims is None else declared.dims
-        layout = options.layout or _layout(dims)
+        layout = layout_of(dims, options)
         self._channels_last = layout == "nhwc"
         sizes = [dim if isinstance(dim, int) else None for dim in dims[-3:]]
-        if (
-            len(dims) not in (3, 4)
-            or not layout
-            or sizes[-self._channels_last] not in (None, *_MODES)
-        ):
+        if layout is None:
             raise OpfitError(
                 f"Input {declared.name!r} has the shape {list(dims)}, which is not an image's.",
                 "Give the image layout if it is one; otherwise pass .npy or .npz samples.",
@@ -86,9 +85,7 @@ class ImageDecoder:
             height, width = height or own.height, width or own.width
         self._size = width, height
         self._options = options
-        self._dtype = declared.dtype
-        self._mean = _for_each_channel("mean", options.mean, channels)
-        self._scale = _for_each_channel("scale", options.scale_for(declared.dtype), channels)
+        self._preprocessing = preprocessing_for(declared.dtype, channels, layout, options)
         batch = [dim if isinstance(dim, int) else 1 for dim in dims[:-3]]
         plane = (height, width, channels) if self._channels_last else (channels, height, width)
         self.shape = (*batch, *plane)
@@ -100,18 +97,8 @@ class ImageDecoder:
         if image.mode == "F":
             pixels = pixels.repeat(len(self._mode), axis=2)
             pixels[..., 3:] = 255
-        if self._options.channels == "bgr":
-            pixels[..., :3] = pixels[..., :3][..., ::-1]
-        pixels = (pixels - self._mean) * self._scale
-        if self._dtype.kind in "iu":
-            pixels, limits = np.rint(pixels), np.iinfo(self._dtype)
-            if pixels.min() < limits.min or pixels.max() > limits.max:
-                raise OpfitError(
-                    f"The pixels of {str(path)!r} do not fit the input's type, {self._dtype}.",
-                    "Give an image mean and scale that bring them into its range.",
-                )
-        arranged = pixels if self._channels_last else pixels.transpose(2, 0, 1)
-        return np.broadcast_to(arranged, self.shape).astype(self._dtype, order="C")
+        require_room(self._preprocessing, pixels, f"The pixels of {str(path)!r}")
+        return np.broadcast_to(self._preprocessing.apply(pixels), self.shape).copy()
 
     def _resized(self, image: Image) -> Image:
         from PIL import ImageOps
@@ -125,10 +112,67 @@ class ImageDecoder:
         return image.resize(self._size, Resampling.BILINEAR)
 
 
-def _layout(dims: Sequence[Dim]) -> Layout | None:
-    if len(dims) < 3:
+def layout_of(dims: Sequence[Dim], options: ImageOptions) -> Layout | None:
+    """None if the shape is not an image's."""
+    if len(dims) not in (3, 4):
         return None
+    if options.layout:
+        channels = dims[-1 if options.layout == "nhwc" else -3]
+        return options.layout if channels in _MODES or not isinstance(channels, int) else None
     return "nchw" if dims[-3] in _MODES else "nhwc" if dims[-1] in _MODES else None
+
+
+def preprocessing_for(
+    dtype: DType, channels: int, layout: Layout, options: ImageOptions
+) -> Preprocessing:
+    order = list(range(channels))
+    if options.channels == "bgr":
+        order[:3] = order[:3][::-1]
+    mean = _for_each_channel("mean", options.mean, channels)
+    scale = _for_each_channel("scale", options.scale_for(dtype), channels)
+    return Preprocessing(dtype, tuple(order), mean, scale, layout == "nchw")
+
+
+def in_codes(options: ImageOptions, dtype: DType, step: float, zero_point: int) -> ImageOptions:
+    """The options that give a quantized input its codes.
+
+    They may be meant for the codes or for the numbers that those stand for. The reading that fills
+    the range better is taken. Without any, black is the least code and white the greatest.
+    """
+    limits = np.iinfo(dtype)
+    ends = np.array([[limits.min], [limits.max]])
+    whole = replace(
+        options, mean=(-limits.min / (span := (limits.max - limits.min) / 255),), scale=(span,)
+    )
+    mean, scale = (
+        np.ravel(each).astype(float) for each in (options.mean, options.scale_for(dtype))
+    )
+    if options.scale is None and not mean.any():
+        return whole
+    if (mean.size != scale.size and min(mean.size, scale.size) != 1) or not scale.all():
+        return options  # Whatever reads them says what is wrong.
+    readings = [(mean, scale), (mean - zero_point * step / scale, scale / step)]
+    misses = [abs((_BLACK_AND_WHITE - m) * s - ends).max() for m, s in readings]
+    mean, scale = readings[int(np.argmin(misses))]
+    # Within a code of the whole range, as when 127.5 would make every pixel a tie.
+    return (
+        whole
+        if min(misses) <= span
+        else replace(options, mean=(*mean.tolist(),), scale=(*scale.tolist(),))
+    )
+
+
+def require_room(preprocessing: Preprocessing, pixels: Array, what: str) -> None:
+    """An integer input may saturate a little, as a calibrated range does, and no more."""
+    if preprocessing.dtype.kind in "iu":
+        limits = np.iinfo(preprocessing.dtype)
+        values = (pixels[..., preprocessing.channels] - preprocessing.mean) * preprocessing.scale
+        slack = (limits.max - limits.min) * _SATURATED_SHARE
+        if values.min() < limits.min - slack or values.max() > limits.max + slack:
+            raise OpfitError(
+                f"{what} do not fit the input's type, {preprocessing.dtype}.",
+                "Give an image mean and scale that bring them into its range.",
+            )
 
 
 def _for_each_channel(what: str, given: Sequence[float], channels: int) -> Array:

@@ -11,7 +11,8 @@ from opfit import limits
 from opfit.analysis.work import elements, macs
 from opfit.errors import OpfitError
 from opfit.ir.graph import Array, Graph
-from opfit.runtime.runner import Runs, Tensors
+from opfit.runtime.originals import Runs
+from opfit.runtime.runner import Tensors
 from opfit.session import RunError
 from opfit.verify.outputs import as_array, has_nan, why_uninformative
 from opfit.verify.probes import Prober, Style

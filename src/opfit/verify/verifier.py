@@ -16,6 +16,7 @@ from opfit.formats.onnx.source import Source
 from opfit.ir.graph import BFLOAT16, FLOAT16, Array, Graph, Value
 from opfit.ir.schemas import MOVERS, POOLS, split_op
 from opfit.results.verification import OutputCheck, Verification
+from opfit.runtime.originals import Original
 from opfit.runtime.runner import Runnable, Runner, Tensors
 from opfit.session import RunError
 from opfit.verify.baseline import Baseline
@@ -48,10 +49,7 @@ class Verifier:
         _require_small_tensors(graph)
         self.floor = _floor(graph)
         self._runner = Runner(graph)
-        self._pinned = model.pinned_values
-        self._imported = (
-            None if isinstance(model.source, Source) or model.is_derived else model.source
-        )
+        self._model, self._pinned = model, model.pinned_values
         self._opened: tuple[list[Tensors], list[OutputCheck]] | None = None
         self._names = [*graph.outputs, *self._runner.custom_ops.compared]
         self._notes = list(model.notes)
@@ -123,8 +121,9 @@ class Verifier:
         results = self._run(stages, self.computed)
         checks = [against.check(name, results) for name in self._names]
         wrong = [check.name for check in checks if check.outcome == "mismatch"]
-        if wrong and not reference and self._imported:
-            return self._through_the_import(self._imported, stages, checks, results)
+        source = self._model.source
+        if wrong and not (reference or self._model.is_derived or isinstance(source, Source)):
+            return self._through_the_import(source, stages, checks, results)
         if not wrong or not has_pairs(reference or self._graph):
             return checks, []
         plain = unrounded(reference or self._graph)
@@ -150,13 +149,13 @@ class Verifier:
         results: list[Tensors],
     ) -> tuple[list[OutputCheck], list[str]]:
         """The proof for a quantized TFLite file."""
-        from opfit.runtime.tflite_original import TfliteOriginal, ends
+        from opfit.runtime.tflite_original import ends
         from opfit.verify import tflite
 
         if not tflite.is_quantized(imported):
             return checks, []
         if self._opened is None:
-            plain, original = tflite.opened(self._graph), TfliteOriginal(imported, opened=True)
+            plain, original = tflite.opened(self._graph), Original(self._model, opened=True)
             smooth = self._standard(original, plain, self._run([original]), FLOAT_FLOOR)
             read = self._run([plain])
             self._opened = smooth.outputs, [smooth.check(name, read) for name in self._names]
@@ -175,18 +174,11 @@ class Verifier:
     def _run_original(
         self, model: Model, samples: Sequence[Mapping[str, Array]]
     ) -> tuple[Runnable, References]:
-        if self._imported:
-            from opfit.runtime.tflite_original import TfliteOriginal  # Late, as ONNX needs none.
-
-            original = TfliteOriginal(self._imported)
-            try:
-                return original, self._gather(original, model.graph, samples)
-            except RunError as error:
-                raise _cannot_run("LiteRT", str(error)) from None
+        runtime = "onnxruntime" if isinstance(model.source, Source) else "LiteRT"
+        runnables: list[Runnable] = [] if model.is_derived else [Original(model)]
+        # What was read of an ONNX file is that file's own nodes. Of a TFLite file it is not.
+        runnables += [model.graph] * (model.is_derived or isinstance(model.source, Source))
         refusal = None
-        runnables: list[Runnable] = [model.graph]
-        if isinstance(model.source, Source) and not model.is_derived:
-            runnables.insert(0, model.source)
         for runnable in runnables:
             try:
                 found = self._gather(runnable, model.graph, samples)
@@ -199,7 +191,11 @@ class Verifier:
                     f"file: {refusal}"
                 )
             return runnable, found
-        raise _cannot_run("onnxruntime", refusal)
+        raise OpfitError(
+            f"{runtime} cannot run the original model: {refusal}",
+            "If it takes only certain values, give real ones with --inputs. Otherwise mend the "
+            "model, or add --no-verify.",
+        )
 
     def _gather(
         self, model: Runnable, graph: Graph, samples: Sequence[Mapping[str, Array]]
@@ -222,7 +218,7 @@ class Verifier:
             feed = self._found.feeds[index] | self._pinned
             return jumps(self._runner, model, graph, feed, self._names, floor)
 
-        is_onnx = isinstance(model, Source | Graph)
+        is_onnx = not isinstance(model, Original) or isinstance(model.model.source, Source)
         sigmoids = [] if is_onnx else [n for n, y in graph.outputs.items() if _is_sigmoid(y)]
         return Baseline(outputs, self._found.samples, floor, jumps_on, sigmoids)
 
@@ -240,14 +236,6 @@ class Verifier:
             yield f"The first {self._found.samples} of the {given} samples were used."
         if len(self._found.feeds) == self._found.samples:
             yield f"The original fails on every probe: {self._found.refusals[-1]}"
-
-
-def _cannot_run(runtime: str, refusal: str | None) -> OpfitError:
-    return OpfitError(
-        f"{runtime} cannot run the original model: {refusal}",
-        "If it takes only certain values, give real ones with --inputs. Otherwise mend the "
-        "model, or add --no-verify.",
-    )
 
 
 def _is_sigmoid(y: Value) -> bool:

@@ -41,8 +41,8 @@ class Model(Struct, frozen=True):
     versions: tuple[FileVersion, ...]
     states: dict[str, str] = {}
     """The outputs that the file itself carries into the next run, each with its input."""
-    preprocessing: Preprocessing | None = None
-    """What was put in front of the user's nodes, so that the graph takes raw frames."""
+    preprocessing: dict[str, Preprocessing] = {}
+    """For each input that takes raw frames, what was put in front of the user's nodes."""
     is_derived: bool = False
     """The graph is a step or a tile that opfit made, so `source` computes something else."""
 

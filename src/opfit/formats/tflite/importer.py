@@ -12,8 +12,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
-
 from opfit import limits
 from opfit.errors import OpfitError
 from opfit.formats.onnx.reader import require_node_count
@@ -236,7 +234,7 @@ class Importer:
         shape: Sequence[int] | None = None,
     ) -> None:
         """Give a tensor its real numbers. With a `shape`, they are then reshaped to it."""
-        value = self.rounded(tensor, self.activated(value, activation, tensor))
+        value = self.rounded(tensor, self.activated(value, activation))
         if value.dtype != (FLOAT32 if tensor.has_codes else tensor.dtype):
             raise ShapeError(f"it gives {value.dtype}, but its output is {tensor.dtype}")
         value.name = value.name or tensor.name
@@ -260,21 +258,13 @@ class Importer:
             raise OpfitError(f"Tensor {tensor.name!r} is defined twice.", CONVERT_AGAIN)
         self._held[tensor] = held
 
-    def activated(self, x: Value, activation: int, tensor: Tensor | None = None) -> Value:
-        """A clamp is left out where the quantizer of `tensor` has no codes beyond it anyway."""
+    def activated(self, x: Value, activation: int) -> Value:
         if not activation:
             return x
         if activation not in _CLAMPS:
             require(activation in _CURVES, "its fused activation is unknown")
             return self.b.op(_CURVES[activation], x)
         low, high = _CLAMPS[activation]
-        if tensor and tensor.quantization and tensor.has_codes:
-            (scale, zero_point, _), codes = tensor.quantization, np.iinfo(tensor.dtype)
-            least, most = (
-                (end - zero_point.item()) * scale.item() for end in (codes.min, codes.max)
-            )
-            if low <= least and most <= high * (1 + 1e-6):
-                return x
         return self.b.op("Relu", x) if high == math.inf else self.b.clip(x, low, high)
 
     def rounded(self, tensor: Tensor, x: Value) -> Value:
