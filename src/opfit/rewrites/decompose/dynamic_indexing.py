@@ -47,6 +47,7 @@ def flat_rows(b: Rewriter, coordinates: Value, sizes: Sequence[int]) -> Value:
 
 
 def _gather_rows(b: Rewriter, table: Value, rows: Value) -> Value:
+    require(b.holds_integers(table.shape[0], FLOAT32), "the floats cannot hold the indices")
     return b.op("Gather", table, b.carry(b.clip(rows, 0, table.shape[0] - 1), INT32))
 
 
@@ -64,7 +65,6 @@ def gather_by_flat_index(b: Rewriter, node: Node) -> Value:
     """GatherND and GatherElements are a Gather, from the flattened tensor."""
     x, indices = node.operands
     require(not indices.constant, "the indices are constant")
-    require(b.holds_integers(x.size, FLOAT32), "the floats cannot hold the indices")
     if node.op == "GatherND":
         batch = node["batch_dims"]
         addressed = x.shape[batch : batch + indices.shape[-1]]
