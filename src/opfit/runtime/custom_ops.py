@@ -6,8 +6,13 @@ become outputs, to be compared.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import onnx
 
+from opfit.analysis.work import macs
+from opfit.errors import OpfitError
+from opfit.formats.onnx.custom_types import shape_request
 from opfit.ir.graph import FLOAT32, OPAQUE, Graph, Node, Value
 from opfit.ir.schemas import schema, split_op
 from opfit.ir.serialize import single_node_model
@@ -49,6 +54,17 @@ class CustomOps:
                     graph.input.add(name=fed, type=type_of(self.fed[fed]))
                     graph.node.add(op_type="Identity", input=[fed], output=[name])
             del graph.node[position]
+
+
+def require_custom_shapes(graph: Graph, ahead_of: Callable[[Node], object] = macs) -> None:
+    """Ask for the first missing shape that a layer, or another kind of node, depends on."""
+    sources: dict[Value, tuple[str, str]] = {}
+    for node in graph.nodes:
+        request = next((sources[x] for x in node.operands if x in sources), None)
+        if request and ahead_of(node):
+            raise OpfitError(*request)
+        if request := request or shape_request(node):
+            sources.update((y, request) for y in node.outputs if y.dims is None)
 
 
 def port(node: Node, side: str, index: int) -> str:

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
+import numpy as np
 import onnx
 
+from opfit import shell
+from opfit.errors import OpfitError
 from opfit.formats.onnx.upgrade import Draft
-from opfit.ir.graph import OPAQUE, Body, Dim, Value
+from opfit.ir.graph import FLOAT32, FLOATS, OPAQUE, Body, Dim, Node, Value
 from opfit.ir.params import trip_count
+from opfit.ir.schemas import schema
 from opfit.ir.serialize import single_node_model
 from opfit.ir.shape_inference import ShapeError
 from opfit.ir.types import dtype_of, value_of_type
 from opfit.session import RunError, Session
 
+Shapes: TypeAlias = Mapping[str, Sequence[int]]
 _RUNTIME_DOMAIN = "com.microsoft::"
 _MAX_INLINE = 64
 
@@ -28,6 +34,39 @@ def foreign_outputs(draft: Draft, annotations: Sequence[onnx.TypeProto | None]) 
         knows_less = found.dims is None and claimed.dtype != OPAQUE
         outputs.append(claimed if knows_less else found)
     return outputs
+
+
+def custom_shapes(graph: onnx.GraphProto, shapes: Shapes) -> Shapes:
+    """Those of the user's shapes that are for the outputs of custom operators."""
+    custom = (node for node in graph.node if shapes and node.domain not in ("", "ai.onnx"))
+    return {name: shapes[name] for node in custom for name in node.output if name in shapes}
+
+
+def with_shape(draft: Draft, name: str, found: Value, shape: Sequence[int]) -> Value:
+    """An output with the user's shape. Where the file gives no type, it is that of the floats."""
+    claimed = found.dims if found.dims is not None else shape
+    agrees = all(type(dim) is not int or dim == size for dim, size in zip(claimed, shape))
+    if not agrees or len(claimed) != len(shape):
+        cause = f"Tensor {name!r} has the shape {list(claimed)}, which contradicts {list(shape)}."
+        raise OpfitError(cause, "Only open dimensions can be given.")
+    if not all(isinstance(size, int | np.integer) and 0 <= size < 2**63 for size in shape):
+        raise OpfitError(f"{list(shape)} is no size for {name!r}.", "Give whole numbers from 0 up.")
+    floats = (x.dtype for x in draft.inputs if x and x.dtype in FLOATS)
+    dtype = next(floats, FLOAT32) if found.dtype == OPAQUE else found.dtype
+    return Value(dtype, [int(size) for size in shape])
+
+
+def shape_request(node: Node) -> tuple[str, str] | None:
+    """The cause and the next step, if a custom operator is where shapes get lost."""
+    is_custom = not schema(node.op) and not node.op.startswith(_RUNTIME_DOMAIN)
+    names = [y.name for y in node.outputs if y.name and y.dims is None and not y.opaque_type]
+    if not is_custom or not names:
+        return None
+    flags = " ".join(f"--shape {shell.quote(f'{name}=SIZE,SIZE,...')}" for name in names)
+    return (
+        f"The file does not give the shape of what node {node.name!r} ({node.op}) makes.",
+        f"Add {flags} with its sizes.",
+    )
 
 
 def _from_bodies(draft: Draft) -> list[Value] | None:

@@ -15,7 +15,7 @@ import onnx
 
 from opfit import limits
 from opfit.errors import OpfitError
-from opfit.formats.onnx.custom_types import foreign_outputs
+from opfit.formats.onnx.custom_types import Shapes, foreign_outputs, shape_request, with_shape
 from opfit.formats.onnx.dialect import DROPPED, standardize
 from opfit.formats.onnx.subgraphs import BadNode, Subgraphs, read_subgraphs
 from opfit.formats.onnx.symbolic_shapes import SymbolicShapes
@@ -57,6 +57,8 @@ class Scope:
     arguments: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
     """The attributes of the function call that is being inlined."""
     prefix: str = ""
+    shapes: Shapes = field(default_factory=dict)
+    """What the user says of the outputs of custom operators."""
     depth: int = 0
 
     def nested(self, **changes: Any) -> Scope:
@@ -137,9 +139,16 @@ class Reader:
                     values[name] = value
                     if not value.name and not self._origin:
                         value.name = scope.prefix + name
+            if proto.domain and not scope.depth:
+                self._note_lost_shape(values.get(proto.output[0]))
         if missing := [name for name in outputs if values.get(name) is None]:
             raise OpfitError(f"Nothing computes the output {missing[0]!r}.", BROKEN_GRAPH)
         return [values[name] for name in outputs]
+
+    def _note_lost_shape(self, output: Value | None) -> None:
+        node = output.producer if output else None
+        if node and all(x.dims is not None for x in node.operands) and (ask := shape_request(node)):
+            self.notes.append(" ".join(ask))
 
     def _node(self, proto: onnx.NodeProto, scope: Scope) -> Sequence[Value]:
         attributes = _resolved(proto.attribute, scope.arguments)
@@ -223,6 +232,9 @@ class Reader:
         if outputs[0].dtype == OPAQUE and not outputs[0].opaque_type:
             annotations = [scope.annotations.get(given) for given in output_names[: draft.outputs]]
             outputs = foreign_outputs(draft, annotations)
+            for index, name in enumerate(output_names[: draft.outputs]):
+                if name in scope.shapes and not scope.depth:
+                    outputs[index] = with_shape(draft, name, outputs[index], scope.shapes[name])
         elif draft.op == "Reshape" and len(draft.inputs) > 1:
             x, shape = draft.inputs
             assert x and shape

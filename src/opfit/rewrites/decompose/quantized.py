@@ -9,7 +9,6 @@ from opfit.ir import params
 from opfit.ir.builder import Builder
 from opfit.ir.graph import FLOAT32, Node, Value
 from opfit.ir.quantized_weights import quantized_weights
-from opfit.ir.quantized_weights import view_of_quantized as view_of_quantized
 from opfit.ir.schemas import MOVERS
 from opfit.ir.views import trace
 from opfit.rewrites.base import Declined, Replacement, Rewriter, known, require, rewrite
