@@ -82,9 +82,6 @@ def test_a_fault_in_opfit_is_not_taken_for_an_answer(opfit, monkeypatch):
     assert "Traceback" in opfit(outcome.err.splitlines()[-1].removeprefix("Try: opfit ")).err
 
 
-@pytest.mark.parametrize(
-    "options", ["--shape input:0=1,3,8,8 --shape input:0=2,3,8,8", "--dim batch=1 --dim batch=2"]
-)
-def test_a_size_given_twice_is_refused(opfit, options):
-    outcome = opfit(f"fit open.onnx -t sima {options}")
+def test_a_size_given_twice_is_refused(opfit):
+    outcome = opfit("fit open.onnx -t sima --dim batch=1 --dim batch=2")
     assert outcome.status == 2 and "twice" in outcome.err

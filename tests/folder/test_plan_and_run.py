@@ -9,7 +9,7 @@ from models import model, normal
 
 from opfit.api.run import run
 from opfit.errors import OpfitError
-from opfit.folder.plan import read_plan, write_plan
+from opfit.folder.plan import plan_of, plan_stages, read_plan, write_plan
 from opfit.folder.writer import write_stages
 from opfit.formats.onnx.load import load
 from opfit.formats.onnx.pins import Pins
@@ -36,8 +36,8 @@ def write(path, text=TEXT, values=(("gain", 2),)):
     )
     stages = partition(loaded.graph, [node for node in loaded.graph.nodes if node.op == "Mish"])
     path.mkdir()
-    write_stages(path, loaded.graph, stages, checker.target)
-    write_plan(path, loaded, stages, checker)
+    files = write_stages(path, loaded.graph, stages, checker.target)
+    write_plan(path, plan_of(loaded, checker, plan_stages(path, stages, files, checker, {})))
     return path
 
 
@@ -141,7 +141,7 @@ def test_paths_may_not_leave_the_folder(folder, tmp_path, key):
     [
         (lambda folder: (folder / "plan.json").unlink(), "Cannot read .*plan.json"),
         (lambda folder: (folder / "plan.json").write_text("{"), "is damaged"),
-        (lambda folder: (folder / "plan.json").write_text('{"format": 2}'), "has format 2"),
+        (lambda folder: (folder / "plan.json").write_text('{"format": 3}'), "has format 3"),
         (lambda folder: edit_plan(folder, device="gpu"), r"damaged.*stages\[1\].device"),
         (lambda folder: edit_plan(folder, file="gone.onnx"), "'gone.onnx', which is missing"),
         (lambda folder: edit_plan(folder, file="stages/0-host.onnx"), "No stage gives"),

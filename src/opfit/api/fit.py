@@ -5,40 +5,37 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack, cast
+from typing import TYPE_CHECKING, Any, Unpack
 
 import msgspec
 
-from opfit.api.check import Pinning, images_for, load_pinned, samples_for, states_of
-from opfit.api.delivery import require_dump_folder, write_folder, write_passes
+from opfit.api.assembly import Assembly, overall
+from opfit.api.check import Pinning, images_for
+from opfit.api.delivery import joint_plan, require_dump_folder, write_folder, write_passes
 from opfit.api.record import checksums, write_record
+from opfit.api.sizes import sized
 from opfit.errors import OpfitError
 from opfit.folder.config import as_options
 from opfit.folder.staging import staged
-from opfit.formats.onnx.pins import require_static
 from opfit.formats.onnx.source import ModelLike
 from opfit.formats.onnx.validity import require_true_kernels
 from opfit.pipeline import options
-from opfit.pipeline.driver import Job, compile_model
-from opfit.pipeline.outcome import fit_result
+from opfit.pipeline.parts import TILES, Settings
 from opfit.progress import Progress, silent
 from opfit.report.gates import failed_gates
 from opfit.results.fit import FitResult
 from opfit.rewrites.base import Rewrite
-from opfit.runtime.observing import measure_sizes
 from opfit.samples.images import ImageOptions, is_image
 from opfit.samples.labels import LabelsLike, read_labels
+from opfit.samples.text import Tokenizer
 from opfit.targets.catalog import TargetLike, load_target
 from opfit.targets.legality import LegalityChecker
 from opfit.verify.diagnosis import blaming_a_broken_model, blaming_the_samples
 
 if TYPE_CHECKING:
-    from opfit.quantize.config import Metric, RangeMethod
-
-_CALIBRATION_SAMPLES_VERIFIED = 2
+    from opfit.quantize.config import Metric
 
 
 def fit(
@@ -55,6 +52,9 @@ def fit(
     ranges: str = "mse",
     metric: Metric | None = None,
     state: Mapping[str, str] | None = None,
+    context: int | None = None,
+    prefill: int | None = None,
+    tokenizer: str | PathLike[str] | None = None,
     approximate: bool = False,
     host: Collection[str] = (),
     cut: Collection[str] = (),
@@ -74,91 +74,74 @@ def fit(
     min_sqnr = options.sqnr_floor(min_sqnr, min_agreement)
     checker = LegalityChecker(load_target(target), precision, _names(deny), device)
     running = options.device_precision(checker, is_calibrated=calibration is not None)
-    loaded = load_pinned(model, **pinning)
-    graph, images = loaded.graph, images_for(loaded, pinning.get("images"))
-    require_static(graph.inputs)
-    require_true_kernels(graph)
-    explained = None if explain is None else options.require_node(graph, explain)
-    states = states_of(loaded, state)
-    context = options.first_context(graph, checker, running, rewrites)
-    context = replace(
-        context,
-        approximate=approximate,
-        skip=options.skipped(_names(skip), context.rewrites),
-        host=options.pinned_nodes(graph, _names(host), _names(cut)),
-        explain=explained.name if explained else None,
-    )
+    reader = None if tokenizer is None else Tokenizer(tokenizer)
+    if context is None and prefill is None:
+        blueprint = sized(model, pinning, calibration, reader, state)
+    else:
+        from opfit.api.language import language  # Late: few models are decoders.
 
-    given = pinning.get("inputs"), calibration
-    samples, calibrating = (None if x is None else samples_for(loaded, x, images) for x in given)
-    if any(is_image(file) for each in (samples, calibrating) if each for file in each.files[:1]):
-        images = images or ImageOptions()
-    if calibrating or (precision and running is checker and checker.scheme):
-        from opfit.quantize.config import QuantizationConfig, usable_samples
-        from opfit.verify.probes import plain_probes
-
-        usable = usable_samples(checker, calibrating or samples, ranges)
-        repeats = len(calibrating or samples or ()) - len(usable or ())
-        probes = () if checker.scheme and checker.scheme.needs_calibration else plain_probes(graph)
-        method = cast("RangeMethod", ranges)
-        config = QuantizationConfig(
-            checker,
-            usable,
-            repeats,
-            probes,
-            states,
-            min_sqnr,
-            method,
-            metric,
-            context.skip,
-            progress,
-            min_agreement,
-            read_labels(labels, calibrating or samples),
-        )
-        context = replace(context, quantization=config)
-    is_measured = context.quantization and context.quantization.samples
-    if not is_measured and (labels is not None or min_agreement is not None):
+        blueprint = language(model, context, prefill, pinning, calibration, reader)
+    loaded, main = blueprint.model, blueprint.variants[-1]
+    require_true_kernels(graph := main.model.graph)
+    given = main.calibration or main.samples
+    rounds = bool(main.calibration or (precision and running is checker and checker.scheme))
+    if not (rounds and given) and (labels is not None or min_agreement is not None):
         raise OpfitError(
             "--labels and --min-agreement judge a quantized model.", "Add --calibration."
         )
-    if calibrating and not samples:
-        samples = calibrating[:_CALIBRATION_SAMPLES_VERIFIED]
+    settings = Settings(
+        checker=checker,
+        device=running,
+        rounds=rounds,
+        rewrites=rewrites,
+        approximate=approximate,
+        skip=set(_names(skip)) - {TILES},
+        tiles=TILES not in _names(skip),
+        host=options.pinned_nodes(graph, _names(host), _names(cut)),
+        explain=None if explain is None else options.require_node(graph, explain).name,
+        verify=verify,
+        min_sqnr=min_sqnr,
+        min_agreement=min_agreement,
+        labels=read_labels(labels, given),
+        ranges=ranges,
+        metric=metric,
+        progress=progress,
+    )
+    images = images_for(loaded, pinning.get("images"))
+    if any(is_image(file) for each in (main.samples, given) if each for file in each.files[:1]):
+        images = images or ImageOptions()
 
     name = model if isinstance(model, str) else loaded.source.name
     directory = Path(output or f"{Path(name).stem}-{checker.target.name}")
-    protected = [Path(x) for x in (loaded.source.path, *given) if isinstance(x, str | PathLike)]
+    read = loaded.source.path, pinning.get("inputs"), calibration
     if dump_passes is not None:
         require_dump_folder(Path(dump_passes), directory)
     with (
-        blaming_a_broken_model(loaded),
-        blaming_the_samples() if context.quantization else nullcontext(),
-        staged(directory, protected) as out,
+        blaming_a_broken_model(main.model),
+        blaming_the_samples() if rounds else nullcontext(),
+        staged(directory, [Path(x) for x in read if isinstance(x, str | PathLike)]) as out,
         ThreadPoolExecutor(1) as pool,
     ):
-        # onnxruntime runs the original on one core while the graph is rewritten on another.
-        verifier = None
-        if verify:
-            from opfit.verify.verifier import Verifier
-
-            verifier = pool.submit(Verifier, loaded, samples)
         sha256 = pool.submit(checksums, loaded)
-        unquantized = running if running and running.scheme and not context.quantization else None
-        job = Job(loaded, out.path, verifier, unquantized, min_sqnr, progress)
-        compiled = compile_model(job, context)
+        variants = Assembly(settings, out.path, pool, name, directory).variants(blueprint)
         if dump_passes is not None:
-            write_passes(Path(dump_passes), graph, compiled)
-        sizes = measure_sizes(graph, samples)
-        result = fit_result(name, directory, loaded, compiled, running, sizes, explained, states)
+            write_passes(Path(dump_passes), variants[-1].whole.model.graph, variants[-1].compiled)
+        result = overall(variants)
+        loaded.require_unchanged()
+        if not result.failure:
+            plan = blueprint.described(joint_plan(out.path, variants, images, reader))
+            result = blueprint.checked(result, out.path, plan, settings)
+        if not result.failure:
+            result = write_folder(out.path, variants, plan, result, images)
+            loaded.require_unchanged()
+        checked = (each.result.after for each in variants)
+        gates = (gate for after in checked for gate in failed_gates(after, max_stages, min_share))
         result = msgspec.structs.replace(
             result,
-            failed_gates=tuple(failed_gates(result.after, max_stages, min_share)),
+            failed_gates=tuple(dict.fromkeys(gates)),
             options=as_options(keywords, directory),
             sha256=sha256.result(),
         )
-        loaded.require_unchanged()
-        if not result.failure:
-            result = write_folder(out.path, job, compiled, result, images)
-            loaded.require_unchanged()
         result = write_record(out.path, directory, result)
         if not result.failure:
             result = msgspec.structs.replace(result, kept=out.commit())

@@ -4,26 +4,24 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from opfit.errors import OpfitError
+from opfit.folder.decoding import Decoding
+from opfit.folder.execution import Executor
 from opfit.folder.plan import read_plan, samples_for_plan
-from opfit.formats.onnx.source import open_model
 from opfit.ir.graph import Array
 from opfit.progress import Progress, silent
 from opfit.results.plan import Plan
 from opfit.results.run import RunResult
-from opfit.runtime.runner import session_of
 from opfit.samples.arrays import UNNAMED, open_arrays
 from opfit.samples.images import ImageOptions
 from opfit.samples.reader import Samples, SamplesLike
 from opfit.samples.writing import write_npz
-from opfit.session import RunError
 from opfit.verify.outputs import as_array
 
 
@@ -34,34 +32,33 @@ def run(
     *,
     images: ImageOptions | None = None,
     quantized: bool = True,
+    stream: bool = False,
     progress: Progress = silent,
 ) -> RunResult:
     """Run the plan in onnxruntime, and save the outputs as an .npz file if `output` names one.
 
     A stage's quantized twin runs in its place, unless `quantized` is false. Images are read with
-    the options of the fit, unless `images` gives others.
+    the options of the fit, unless `images` gives others. A state is fed back from one sample to the
+    next, unless the sample brings its own; with `stream`, even then.
     """
     folder = Path(directory)
     plan = read_plan(folder)
-    samples = samples_for_plan(plan, inputs, images)
-    files = [(quantized and stage.quantized) or stage.file for stage in plan.stages]
+    samples = samples_for_plan(plan, inputs, images, folder)
     if output is not None:
         _require_free(Path(output), samples, plan, folder)
-    sessions = []
-    for file in files:
-        with _blaming(f"Cannot load {file!r}", "Fit the model again."):
-            sessions.append(session_of(open_model(folder / file)))
+    executor = Executor(folder, plan, quantized)
     results: dict[str, list[Any]] = {tensor.name: [] for tensor in plan.outputs}
-    given = {name for session in sessions for name in session.output_names}
-    if missing := [name for name in results if name not in given]:
-        raise OpfitError(f"No stage gives the output {missing[0]!r}.", "Fit the model again.")
-    for index, tensors in enumerate(samples):
+    starts = () if stream and len(samples.starts) == len(samples) else samples.starts
+    carried, fed_back = dict[str, Array](), 0
+    for index, sample in enumerate(samples):
         progress("Running", index, len(samples))
-        for file, session in zip(files, sessions):
-            with _blaming(f"{file!r} fails on sample {index}", "Check that sample's values."):
-                tensors.update(session.run(tensors))
+        if carried and index not in starts:
+            sample.update(carried)
+            fed_back += 1
+        found = _outputs(executor, sample, f"sample {index}")
+        carried = {name: found[state] for state, name in plan.states.items()}
         for name, collected in results.items():
-            collected.append(tensors[name])
+            collected.append(found[name])
     outputs = {name: _stack(all_) if samples.stacked else all_[0] for name, all_ in results.items()}
     if output is not None:
         _save(Path(output), outputs)
@@ -71,17 +68,17 @@ def run(
         stacked=samples.stacked,
         target=plan.target,
         precision=plan.precision,
-        files=tuple(files),
-        quantized=files != [stage.file for stage in plan.stages],
+        files=executor.files,
+        quantized=executor.is_quantized,
+        fed_back=fed_back,
     )
 
 
-@contextmanager
-def _blaming(what: str, next_step: str) -> Iterator[None]:
-    try:
-        yield
-    except RunError as error:
-        raise OpfitError(f"{what}: {error}", next_step) from None
+def _outputs(executor: Executor, sample: Mapping[str, Array], what: str) -> Mapping[str, Any]:
+    if (decoder := executor.plan.decoder) is None:
+        return executor.run(sample, what)
+    logits = Decoding(executor, sample).score(sample[decoder.tokens][0].tolist())
+    return {decoder.logits: np.stack(list(logits))[np.newaxis]}
 
 
 def _stack(values: Sequence[Any]) -> Array | list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from argparse import Namespace
 from collections.abc import Iterable
 from dataclasses import fields, replace
@@ -12,16 +13,29 @@ from opfit.errors import OpfitError
 from opfit.samples.images import ImageOptions
 
 
-def pinning(options: Namespace) -> Pinning:
+def pinning(options: Namespace, several: bool = False) -> Pinning:
+    """Only `fit` takes `several` sizes. The other commands look at the largest."""
+    shapes: dict[str, list[tuple[int, ...]]] = {}
+    for name, shape in options.shape:
+        shapes.setdefault(name, []).append(shape)
+    dims = _by_name("--dim", options.dim)
+    largest = {name: max(each, key=math.prod) for name, each in shapes.items()}
+    varying: dict[str, Any] = {k: each for k, each in shapes.items() if len(set(each)) > 1}
     return Pinning(
-        shapes=_by_name("--shape", options.shape),
-        dims=_by_name("--dim", options.dim),
+        shapes=largest | varying if several else largest,
+        dims=dims if several else {k: max(x) if type(x) is tuple else x for k, x in dims.items()},
         values=_by_name("--value", options.value),
         inputs=options.inputs,
         images=images(options),
-        input_format=getattr(options, "input_format", None),
-        signature=getattr(options, "signature", None),
+        input_format=options.input_format,
+        signature=options.signature,
     )
+
+
+def decoding(options: Namespace) -> dict[str, Any]:
+    """The options for a language model that this command has."""
+    names = ("context", "prefill", "tokenizer")
+    return {name: getattr(options, name) for name in names if hasattr(options, name)}
 
 
 def states(options: Namespace) -> dict[str, str] | None:
@@ -50,12 +64,13 @@ def _by_name(flag: str, pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 def repeated(options: Namespace) -> list[str]:
     """The options that the next command on this model needs too."""
     names = ["precision", "device", "deny", "shape", "dim", "value", "inputs"]
+    names += ["input_format", "signature", "context", "prefill"]
     words = []
     for name in (*names, *(field.name for field in fields(ImageOptions))):
-        given = getattr(options, name)
+        given, flag = getattr(options, name, None), f"--{name.replace('_', '-')}"
         for each in given if isinstance(given, list) else filter(None, [given]):
             is_named = name in ("shape", "dim", "value")
-            words += [f"--{name}", f"{each[0]}={_spelled(each[1])}" if is_named else _spelled(each)]
+            words += [flag, f"{each[0]}={_spelled(each[1])}" if is_named else _spelled(each)]
     pairs = ("=".join(pair) if pair else "none" for pair in options.state)
     return words + [word for pair in pairs for word in ("--state", pair)]
 

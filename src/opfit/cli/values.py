@@ -25,9 +25,11 @@ def shape(text: str) -> tuple[str, tuple[int, ...]]:
     return name, sizes(given)
 
 
-def dim(text: str) -> tuple[str, int]:
+def dim(text: str) -> tuple[str, int | tuple[int, ...]]:
+    """One size, or several with commas between them."""
     name, given = _named(text, "batch=1")
-    return name, count(given)
+    several = tuple(map(count, given.strip().strip("[]()").split(",")))
+    return name, several if len(several) > 1 else several[0]
 
 
 def value(text: str) -> tuple[str, Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import shutil
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,26 +16,45 @@ from opfit.partition.stages import Stage
 if TYPE_CHECKING:
     from opfit.targets.schema import Target
 
-JOINED = "model.onnx"
+STAGES = "stages"
 
 
-def stage_file(index: int, stage: Stage) -> str:
-    """A stage's path within the folder."""
-    return f"stages/{index}-{stage.device}.onnx"
+def joined_file(part: str) -> str:
+    return f"{part or 'model'}.onnx"
 
 
-def write_stages(path: Path, graph: Graph, stages: Sequence[Stage], target: Target) -> list[Path]:
-    """Write stages/ and the joined model. Gives the files of the stages, in order."""
+def write_stages(
+    path: Path, graph: Graph, stages: Sequence[Stage], target: Target, part: str = ""
+) -> list[Path]:
+    """Write the stages and the joined model. Gives the files of the stages, in order.
+
+    `part` starts their names, where the folder has several variants or parts.
+    """
     if not target.external_data:
         for stage in stages:
             if stage.device == "accelerator":
                 _require_one_file(stage.graph, target)
-    shutil.rmtree(path / "stages", ignore_errors=True)  # An attempt that failed verification.
-    (path / "stages").mkdir()
-    files = [path / stage_file(index, stage) for index, stage in enumerate(stages)]
-    parts = zip([*(stage.graph for stage in stages), graph], [*files, path / JOINED])
-    save_all((g, file, lowest_opset(g, target.opset), target.ir_version) for g, file in parts)
+    remove_stages(path, part)  # An attempt that failed verification.
+    (path / STAGES).mkdir(exist_ok=True)
+    names = (f"{_prefix(part)}{index}-{stage.device}.onnx" for index, stage in enumerate(stages))
+    files = [path / STAGES / name for name in names]
+    parts = zip([*(stage.graph for stage in stages), graph], [*files, path / joined_file(part)])
+    *models, joined = ((g, f, lowest_opset(g, target.opset), target.ir_version) for g, f in parts)
+    save_all(models, joined)
     return files
+
+
+def remove_stages(path: Path, part: str) -> None:
+    own = re.compile(rf"{re.escape(_prefix(part))}\d+-(host|accelerator)\..*")
+    for file in list((path / STAGES).glob("*")):
+        if own.fullmatch(file.name):
+            file.unlink()
+    for file in list(path.glob(f"{joined_file(part)}*")):
+        file.unlink()
+
+
+def _prefix(part: str) -> str:
+    return f"{part}-" if part else ""
 
 
 def _require_one_file(graph: Graph, target: Target) -> None:

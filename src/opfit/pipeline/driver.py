@@ -38,6 +38,10 @@ class Job(Struct, frozen=True):
     """At the narrow float in which the device will run float stages, if it does."""
     min_sqnr: float = 20.0
     progress: Progress = silent
+    part: str = ""
+    """What the files are named after, where the folder has several parts."""
+    donor: Compiled | None = None
+    """Another size of the model, whose weights and scales this one is to have."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,7 +110,7 @@ def _attempt(job: Job, retry: Retry, normalized: Build) -> Compiled | Retry:
         compiled = replace(compiled, build=build, placed=place(build.graph, context))
     job.progress("Writing", 0, 0)
     stages = compiled.placed.stages
-    files = write_stages(job.folder, build.graph, stages, context.target.checker.target)
+    files = write_stages(job.folder, build.graph, stages, context.target.checker.target, job.part)
     compiled = replace(compiled, files=files)
     if verifier:
         job.progress("Verifying", 0, 0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import msgspec
 from opfit import shell
 from opfit.analysis.work import Sizes
 from opfit.formats.onnx.load import Model
+from opfit.formats.onnx.pins import switches
 from opfit.ir.graph import Node
 from opfit.legalize.lowering import MAX_GROWTH
 from opfit.pipeline import summary
@@ -18,6 +19,7 @@ from opfit.pipeline.diagnostics import Diagnostics
 from opfit.pipeline.driver import Compiled
 from opfit.pipeline.passes import approximate
 from opfit.pipeline.placement import LEAST_SHARE
+from opfit.results.check import CheckResult
 from opfit.results.fit import FitResult
 from opfit.results.placement import Placement
 from opfit.results.quantization import Quantization
@@ -36,7 +38,9 @@ def fit_result(
     sizes: Sizes,
     explained: Node | None,
     states: Mapping[str, str],
+    repeats: Sequence[int | None] = (),
 ) -> FitResult:
+    """`repeats` says how often each stage runs, where some are tiles."""
     checker, placed = compiled.context.target.checker, compiled.placed
     before = Diagnostics(model.graph, checker).result(
         name, model.node_count, None, sizes, cures=summary.cures(compiled, model.graph)
@@ -49,6 +53,8 @@ def fit_result(
         promoted=_promoted(compiled),
         host_reasons=placed.reasons,
     )
+    if repeats:
+        after = _repeated(after, compiled, sizes, repeats)
     before, after = (msgspec.structs.replace(each, states=dict(states)) for each in (before, after))
     failure = _failure(compiled, after.placement, f"opfit check {shell.quote(name)}")
     fits = not failure and _fits(before.placement, after.placement)
@@ -79,6 +85,32 @@ def fit_result(
     )
 
 
+def _repeated(
+    once: CheckResult, compiled: Compiled, sizes: Sizes, repeats: Sequence[int | None]
+) -> CheckResult:
+    """With the work, bytes and time of all the tiles, or as a guess if their number is open."""
+    placed, changed = compiled.placed, msgspec.structs.replace
+    if None in repeats:
+        open_ = changed(once.placement, share=None, border_bytes=None, estimated=True)
+        return changed(
+            once, open_inputs={}, placement=changed(open_, share_by_engine={}), estimate=None
+        )
+    counts = [count or 1 for count in repeats]
+    stages = [stage for stage, count in zip(placed.stages, counts) for _ in range(count)]
+    diagnostics = Diagnostics(placed.graph, compiled.context.target.checker)
+    total = diagnostics.result("", 0, stages, sizes, promoted=_promoted(compiled))
+    placement = changed(
+        total.placement,
+        stages=tuple(changed(s, macs=s.macs * n) for s, n in zip(once.placement.stages, counts)),
+        accelerator_stages=once.placement.accelerator_stages,
+        nodes=tuple(changed(x, macs=x.macs * counts[x.stage]) for x in once.placement.nodes),
+    )
+    estimate = total.estimate
+    if estimate and once.estimate:
+        estimate = changed(estimate, weight_bytes=once.estimate.weight_bytes)
+    return changed(once, open_inputs={}, placement=placement, estimate=estimate)
+
+
 def _promoted(compiled: Compiled) -> dict[str, str]:
     """The precision of each node that has a higher one than the rest, by its output's name."""
     base = compiled.context.target.checker.precision
@@ -92,7 +124,8 @@ def _promoted(compiled: Compiled) -> dict[str, str]:
 
 
 def _work_growth(before: Placement, after: Placement) -> float:
-    return after.macs / before.macs - 1 if before.macs else 0.0
+    is_known = before.macs and not after.estimated
+    return after.macs / before.macs - 1 if is_known else 0.0
 
 
 def _fits(before: Placement, after: Placement) -> bool:
@@ -163,7 +196,10 @@ def _under_the_floor(report: Quantization, is_quantized: bool) -> tuple[str, str
 
 
 def _hint(compiled: Compiled) -> str | None:
-    """Whether an approximate rewrite would apply to a node that is left to the host."""
+    """Whether a pinned switch, or an approximate rewrite, would free nodes from the host."""
+    if names := switches(compiled.placed.graph):
+        flag = shell.quote(f"{names[0]}=true")
+        return f"Add --value {flag}, or false, to choose one branch of the model's If."
     if (
         compiled.context.approximate
         or approximate.name in compiled.context.skip

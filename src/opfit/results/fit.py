@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import builtins
 from typing import Any, Literal, TypeAlias
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from opfit.results.check import CheckResult
 from opfit.results.display import Rendered
@@ -40,6 +41,26 @@ class PassRecord(Struct, frozen=True):
     seconds: float
     nodes: int
     """In the graph that it left."""
+
+
+class Tiling(Struct, frozen=True):
+    """A region that runs in tiles."""
+
+    output: str
+    size: tuple[int, ...]
+    """How much of that tensor one tile gives, in each direction."""
+    overlap: float
+    """The share of work that is done twice: 0.1 is a tenth more multiply-adds."""
+    count: int | None
+    """How many tiles the first sample takes. None where that is not known."""
+
+
+class Perplexity(Struct, frozen=True):
+    """Of a language model on held-out text, by the delivered steps with their own cache."""
+
+    float: builtins.float
+    quantized: builtins.float
+    tokens: int
 
 
 class FitResult(Rendered, frozen=True):
@@ -87,3 +108,7 @@ class FitResult(Rendered, frozen=True):
     """Of the model's file and its files of weights, by name."""
     report: str | None = None
     """The page that was written. A fit that misses the accuracy floor leaves one too."""
+    variants: dict[str, FitResult] = field(default_factory=dict)
+    """By name, where there are several. The other fields are the main one's, or a failing one's."""
+    tiles: tuple[Tiling, ...] = ()
+    perplexity: Perplexity | None = None

@@ -24,6 +24,8 @@ class RunResult(Mapping[str, Any]):
     """The stages that ran, relative to the folder."""
     quantized: bool
     """Whether any of them is a quantized one."""
+    fed_back: int = 0
+    """How many samples took their state from the one before."""
 
     def __getitem__(self, name: str) -> Any:
         return self.outputs[name]

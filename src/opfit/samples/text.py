@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,7 +39,7 @@ class Tokenizer:
             settings = {**json.loads(text), "padding": None, "truncation": None}
             loaded = tokenizers.Tokenizer.from_str(json.dumps(settings))
             # From tokenizers 1.0 on, only a compiled one encodes.
-            self._codec = loaded.compile() if hasattr(loaded, "compile") else loaded
+            self._codec: Any = loaded.compile() if hasattr(loaded, "compile") else loaded
         except Exception as error:  # Before 1.0, it raises the bare class.
             raise OpfitError(f"{shown} is no tokenizer: {error}.", _GIVE_TOKENIZER) from None
         added = settings.get("added_tokens") or ()

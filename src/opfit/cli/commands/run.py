@@ -18,6 +18,7 @@ from opfit.folder.plan import images_of, read_plan, samples_for_plan
 from opfit.report.accuracy import dump_comparison
 from opfit.report.document import Block, Heading, Paragraph, Span, Table
 from opfit.report.units import counted
+from opfit.results.plan import CHAIN_FORMAT
 from opfit.results.run import RunResult
 
 
@@ -50,6 +51,7 @@ def execute(options: Namespace, console: Console) -> Status:
         "quantized": result.quantized,
         "files": result.files,
         "samples": result.samples,
+        "fed_back": result.fed_back,
         "outputs": outputs,
         "saved": str(options.output) if options.output else None,
     }
@@ -63,7 +65,13 @@ def _compare(options: Namespace, console: Console) -> Status:
     if options.output or options.float:
         raise OpfitError("--compare only compares.", "Leave out -o and --float.")
     plan = read_plan(options.directory)
-    samples = samples_for_plan(plan, options.inputs, images(options, images_of(plan)))
+    if plan.format != CHAIN_FORMAT:
+        raise OpfitError(
+            "A dump is of one run of each stage, but this folder has variants or tiles.",
+            "Compare with the files in vendor/NAME/reference/, or fit one size alone.",
+        )
+    given = images(options, images_of(plan))
+    samples = samples_for_plan(plan, options.inputs, given, options.directory)
     if len(samples) != 1:
         raise OpfitError(
             f"A dump is of one run, but --inputs has {len(samples)} samples.",
@@ -86,6 +94,8 @@ def _blocks(result: RunResult, outputs: list[_Output], options: Namespace) -> It
     arithmetic = f"{result.target} {result.precision}, emulated" if result.quantized else "float"
     stages, samples = counted(len(result.files), "stage"), counted(result.samples, "sample")
     yield Heading(f"Ran {stages} on {samples} ({arithmetic})")
+    if result.fed_back:
+        yield Paragraph(f"The state was fed back {counted(result.fed_back, 'time')}.")
     rows = [
         (
             Span(output.name, "name"),

@@ -10,7 +10,9 @@ from msgspec import Struct
 
 from opfit import shell
 from opfit.errors import OpfitError, suggest
-from opfit.ir.graph import OPAQUE, Dim, Value
+from opfit.ir.graph import OPAQUE, Dim, Graph, Value
+
+_MAX_SHOWN, _MAX_FLAGS = 2, 6
 
 
 class Pins(Struct, frozen=True):
@@ -26,6 +28,7 @@ class Pins(Struct, frozen=True):
 def pin(declared: Mapping[str, Value], pins: Pins) -> dict[str, Value]:
     """The inputs with their sizes fixed. One that is pinned to a value becomes a constant."""
     symbols = {dim for value in declared.values() for dim in value.dims or () if type(dim) is str}
+    symbols |= {part for dim in symbols for part in _parts(dim) if not part.isdecimal()}
     for name in (*pins.shapes, *pins.values):
         if name not in declared:
             raise OpfitError(f"The model has no input {name!r}.", suggest(name, declared))
@@ -45,7 +48,7 @@ def pin(declared: Mapping[str, Value], pins: Pins) -> dict[str, Value]:
     for name, value in declared.items():
         dims = shapes.get(name, value.dims)
         if dims is not None:
-            dims = [sizes.get(dim, dim) if isinstance(dim, str) else dim for dim in dims]
+            dims = [_size(dim, sizes) for dim in dims]
         pinned[name] = Value(value.dtype, dims, name, opaque_type=value.opaque_type)
         if name in pins.values:
             pinned[name] = _constant(pinned[name], pins.values[name])
@@ -53,24 +56,59 @@ def pin(declared: Mapping[str, Value], pins: Pins) -> dict[str, Value]:
 
 
 def require_static(inputs: Mapping[str, Value]) -> None:
-    """Refuse an open dimension, and show the flag that pins it."""
+    """Refuse an open dimension, and show the fewest flags that pin them all."""
     unpinned = {n: v for n, v in inputs.items() if not v.static and v.dtype != OPAQUE}
     if not unpinned:
         return
-    causes, flags = [], []
-    for name, value in unpinned.items():
-        if value.dims is None:
-            causes.append(f"{name!r} has no declared shape")
-            flags.append(f"--shape {shell.quote(f'{name}=SIZE,SIZE,...')}")
-            continue
-        shown = ", ".join("?" if dim is None else str(dim) for dim in value.dims)
-        causes.append(f"{name!r} has the open shape [{shown}]")
-        wanted = ",".join(str(dim) if isinstance(dim, int) else "SIZE" for dim in value.dims)
-        flags.append(f"--shape {shell.quote(f'{name}={wanted}')}")
+    named = [dim for value in unpinned.values() for dim in value.dims or () if type(dim) is str]
+    parts = dict.fromkeys(part for dim in named for part in _parts(dim) if not part.isdecimal())
+    by_shape = [_shape_flag(name, value) for name, value in unpinned.items()]
+    by_dim = [f"--dim {shell.quote(f'{part}=SIZE')}" for part in parts]
+    by_dim += [flag for flag, x in zip(by_shape, unpinned.values()) if None in (x.dims or [None])]
+    flags = min(by_shape, by_dim, key=len)
+    causes = [_open_shape(name, value) for name, value in unpinned.items()]
+    if len(causes) > _MAX_SHOWN:
+        causes[_MAX_SHOWN:] = [f"and {len(causes) - _MAX_SHOWN} more are open"]
+    shown = " ".join(flags[:_MAX_FLAGS]) + " and so on" * (len(flags) > _MAX_FLAGS)
+    is_decoder = any(name.startswith("past") for name in unpinned)
+    add = "For a language model, add --context N. Otherwise add" if is_decoder else "Add"
     raise OpfitError(
         f"Accelerators need fixed sizes, but input {'; '.join(causes)}.",
-        f"Add {' '.join(flags)} with your sizes, or --dim NAME=SIZE, or --inputs SAMPLES.",
+        f"{add} {shown} with your sizes, or --inputs SAMPLES.",
     )
+
+
+def switches(graph: Graph) -> list[str]:
+    """The inputs that are the condition of an If, as in a merged decoder."""
+    conditions = {node.x for node in graph.nodes if node.op == "If"}
+    return [name for name, value in graph.inputs.items() if value in conditions]
+
+
+def _open_shape(name: str, value: Value) -> str:
+    if value.dims is None:
+        return f"{name!r} has no declared shape"
+    shown = ", ".join("?" if dim is None else str(dim) for dim in value.dims)
+    return f"{name!r} has the open shape [{shown}]"
+
+
+def _shape_flag(name: str, value: Value) -> str:
+    dims = ("SIZE", "SIZE", "...") if value.dims is None else value.dims
+    wanted = ",".join(str(dim) if isinstance(dim, int) or dim == "..." else "SIZE" for dim in dims)
+    return f"--shape {shell.quote(f'{name}={wanted}')}"
+
+
+def _parts(dim: str) -> list[str]:
+    """The terms of a name such as `past_sequence_length + sequence_length`."""
+    return [part.strip() for part in dim.split("+")]
+
+
+def _size(dim: Dim, sizes: Mapping[str, int]) -> Dim:
+    if not isinstance(dim, str):
+        return dim
+    if dim in sizes:
+        return sizes[dim]
+    terms = [int(part) if part.isdecimal() else sizes.get(part) for part in _parts(dim)]
+    return dim if None in terms or len(terms) == 1 else sum(filter(None, terms))
 
 
 def _require_sizes(name: str, sizes: Sequence[int]) -> None:

@@ -53,6 +53,26 @@ def _updated(b: Rewriter, past: Value | None, new: Value, positions: Value, slot
     return b.add(b.mul(filled_up(past), kept), b.op("MatMul" if length > 1 else "Mul", chosen, new))
 
 
+def attend_to_cache(b: Rewriter, node: Node, positions: Value, mask: Value) -> list[Value]:
+    """The outputs where the new rows follow the whole cache, and `mask` hides what is unused."""
+    _require_plain(node)
+    past_key, past_value, _, _, cos, sin, turns, offsets = map(node.input, range(3, 11))
+    assert past_key and past_value
+    query, key, value = _heads(b, node)
+    if node["do_rotary"]:
+        query, key = (
+            rotated(b, x, turns or positions, (cos, sin), node["rotary_interleaved"])
+            for x in (query, key)
+        )
+    key, value = b.concat([past_key, key], 2), b.concat([past_value, value], 2)
+    return [attend(b, node, query, key, value, [offsets, mask]), key, value]
+
+
+def _require_plain(node: Node) -> None:
+    require_only(node, 11, _OPTIONS)
+    require(node["smooth_softmax"] != 1, "its softmax has a sink")
+
+
 @rewrite(
     contrib("GroupQueryAttention"),
     phase="open",
@@ -67,8 +87,7 @@ def _updated(b: Rewriter, past: Value | None, new: Value, positions: Value, slot
 )
 def open_group_query_attention(b: Rewriter, node: Node) -> Replacement:
     """GroupQueryAttention updates its cache, and is then two MatMuls and a Softmax."""
-    require_only(node, 11, _OPTIONS)
-    require(node["smooth_softmax"] != 1, "its softmax has a sink")
+    _require_plain(node)
     past_key, past_value, last, total, cos, sin, turns, offsets = map(node.input, range(3, 11))
     query, key, value = _heads(b, node)
     batch, _, length, _ = query.shape

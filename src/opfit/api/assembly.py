@@ -1,0 +1,133 @@
+"""Building the variants of a blueprint, each whole or in tiles, and one result for them all."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec.structs import replace
+
+from opfit.analysis.work import Sizes, macs
+from opfit.api.blueprint import Blueprint
+from opfit.folder.writer import remove_stages
+from opfit.pipeline.driver import Compiled
+from opfit.pipeline.outcome import fit_result
+from opfit.pipeline.parts import Built, Part, Settings, build, build_for_host
+from opfit.results.fit import FitResult
+from opfit.runtime.observing import measure_sizes
+from opfit.specialize.regions import may_need_tiles
+
+if TYPE_CHECKING:
+    from opfit.pipeline.tiling import Cut
+
+_BETWEEN_TILES = "It lies before, between or after the tiles, where there is no work to place."
+
+
+class Variant(NamedTuple):
+    whole: Part
+    parts: Sequence[Built]
+    compiled: Compiled
+    """The parts as one."""
+    result: FitResult
+
+
+@dataclass(frozen=True)
+class Assembly:
+    settings: Settings
+    folder: Path
+    pool: Executor
+    name: str
+    directory: Path
+    """Both as the result is to show them."""
+    _built: dict[str, Compiled] = field(default_factory=dict)
+
+    def variants(self, blueprint: Blueprint) -> list[Variant]:
+        """In the blueprint's order, or else only the first that fails."""
+        for donor in blueprint.donors:
+            if (variant := self._variant(donor)).result.failure:
+                return [variant]
+            remove_stages(self.folder, donor.name)
+        found = {}
+        for whole in sorted(blueprint.variants, key=lambda part: part.donor is not None):
+            found[whole] = variant = self._variant(whole)
+            if variant.result.failure:
+                return [variant]
+        return [found[whole] for whole in blueprint.variants]
+
+    def _variant(self, whole: Part) -> Variant:
+        cut = None
+        if self.settings.tiles and any(map(may_need_tiles, whole.model.graph.nodes)):
+            from opfit.pipeline.tiling import cut_into_parts  # Late: few models need it.
+
+            cut = cut_into_parts(whole, self.settings)
+        if cut and cut.parts:
+            return self._in_parts(whole, cut)
+        built = self._build(whole)
+        result = self._result(whole, built.compiled, _sizes(whole))
+        if cut and cut.verification:
+            warning = f"Tiles were tried, and left out. {cut.verification.failure}"
+            result = replace(result, warnings=(*result.warnings, warning))
+        return Variant(whole, [built], built.compiled, result)
+
+    def _in_parts(self, whole: Part, cut: Cut) -> Variant:
+        from opfit.pipeline.joining import joined
+        from opfit.pipeline.tiling import tilings
+
+        parts = [self._build_or_leave(part) for part in cut.parts]
+        sizes = Sizes(
+            {**_sizes(whole).shapes, **measure_sizes(cut.tiled.whole, whole.verified_on).shapes}
+        )
+        tiles = list(tilings(cut.tiled, sizes))
+        repeats = [
+            tiling.count if tiling else 1
+            for tiling, built in zip(tiles, parts)
+            for _ in built.compiled.placed.stages
+        ]
+        compiled = joined([built.compiled for built in parts], cut.verification)
+        result = self._result(whole, compiled, sizes, repeats)
+        return Variant(whole, parts, compiled, replace(result, tiles=tuple(filter(None, tiles))))
+
+    def _build(self, part: Part) -> Built:
+        donor = self._built.get(part.donor or "") if part.donor else None
+        built = build(part, self.settings, self.folder, self.pool, donor)
+        self._built[part.name] = built.compiled
+        return built
+
+    def _build_or_leave(self, part: Part) -> Built:
+        graph = part.model.graph
+        is_static = all(value.static for value in graph.inputs.values())
+        if is_static and any(macs(node) for node in graph.nodes if node.static):
+            built = self._build(part)
+            if built.compiled.placed.places_work:
+                return built
+        return build_for_host(part, self.settings, self.folder, _BETWEEN_TILES)
+
+    def _result(
+        self, whole: Part, compiled: Compiled, sizes: Sizes, repeats: Sequence[int | None] = ()
+    ) -> FitResult:
+        model, settings = whole.model, self.settings
+        explained = next((n for n in model.graph.nodes if n.name == settings.explain), None)
+        shown = self.name, self.directory
+        return fit_result(
+            *shown, model, compiled, settings.device, sizes, explained, whole.states, repeats
+        )
+
+
+def overall(variants: Sequence[Variant]) -> FitResult:
+    """That of the last variant, but it fits only if they all do."""
+    name, result = variants[-1].whole.name, variants[-1].result
+    if not name:
+        return result
+    if result.failure:
+        return replace(result, failure=f"{result.failure} This was the {name} variant.")
+    results = {variant.whole.name: variant.result for variant in variants}
+    main = next((each for each in reversed(results.values()) if not each.fits), result)
+    warnings = (warning for each in results.values() for warning in each.warnings)
+    return replace(main, variants=results, warnings=tuple(dict.fromkeys(warnings)))
+
+
+def _sizes(part: Part) -> Sizes:
+    return measure_sizes(part.model.graph, part.verified_on)

@@ -1,0 +1,148 @@
+"""The parts of a folder, each a graph that is compiled on its own, and the options for them all.
+
+A plain model is one variant of one part. Several sizes, or a decoder's steps, are several variants.
+Tiles cut a variant into several parts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, cast
+
+from opfit.evaluate.state import States
+from opfit.folder.writer import write_stages
+from opfit.formats.onnx.load import Model
+from opfit.pipeline import options
+from opfit.pipeline.driver import Compiled, Job, compile_model
+from opfit.pipeline.pass_manager import Context
+from opfit.progress import Progress
+from opfit.results.plan import PlanDirection
+from opfit.rewrites.base import Rewrite
+from opfit.samples.labels import Labels
+from opfit.samples.reader import Samples
+from opfit.targets.legality import LegalityChecker
+
+if TYPE_CHECKING:
+    from opfit.quantize.config import Metric, QuantizationConfig, RangeMethod
+
+TILES = "tiles"
+"""What `skip` turns tiling off by."""
+_CALIBRATION_SAMPLES_VERIFIED = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    name: str
+    """It starts the names of the part's files. Empty if the folder has no other."""
+    model: Model
+    samples: Samples | None = None
+    calibration: Samples | None = None
+    states: States = field(default_factory=dict)
+    caches: States = field(default_factory=dict)
+    host: Mapping[str, str] = field(default_factory=dict)
+    """Nodes that belong on the host, by name, each with the reason."""
+    donor: str | None = None
+    """The part whose weights and scales it takes, if that is quantized."""
+    directions: tuple[PlanDirection, ...] = ()
+    """How it is tiled, if it is."""
+    margin: float = 0
+    """In dB above the accuracy floor, for the error that other parts or steps add."""
+
+    @property
+    def verified_on(self) -> Samples | None:
+        return self.samples or (
+            self.calibration and self.calibration[:_CALIBRATION_SAMPLES_VERIFIED]
+        )
+
+
+@dataclass(frozen=True)
+class Settings:
+    checker: LegalityChecker
+    device: LegalityChecker | None
+    """At the precision that the device will compute in, where that is known."""
+    rounds: bool
+    """Whether quantized twins are to be written."""
+    rewrites: Sequence[Rewrite]
+    approximate: bool
+    skip: Collection[str]
+    tiles: bool
+    host: Mapping[str, str]
+    explain: str | None
+    verify: bool
+    min_sqnr: float
+    min_agreement: float | None
+    labels: Labels | None
+    ranges: str
+    metric: Metric | None
+    progress: Progress
+
+    def context(self, part: Part) -> Context:
+        context = options.first_context(part.model.graph, self.checker, self.device, self.rewrites)
+        return replace(
+            context,
+            approximate=self.approximate,
+            skip=options.skipped(self.skip, context.rewrites),
+            host={**part.host, **self.host},
+            explain=self.explain,
+        )
+
+    def quantization(self, part: Part) -> QuantizationConfig | None:
+        if not self.rounds:
+            return None
+        from opfit.quantize.config import QuantizationConfig, usable_samples  # Late: it is large.
+        from opfit.verify.probes import plain_probes
+
+        given, scheme = part.calibration or part.samples, self.checker.scheme
+        usable = usable_samples(self.checker, given, self.ranges)
+        return QuantizationConfig(
+            self.checker,
+            usable,
+            repeats=len(given or ()) - len(usable or ()),
+            probes=() if scheme and scheme.needs_calibration else plain_probes(part.model.graph),
+            states=part.states,
+            min_sqnr=self.min_sqnr,
+            ranges=cast("RangeMethod", self.ranges),
+            metric=self.metric,
+            skip=frozenset(self.skip),
+            progress=self.progress,
+            min_agreement=self.min_agreement,
+            labels=self.labels,
+            caches=part.caches,
+            extra_margin=part.margin,
+        )
+
+
+class Built(NamedTuple):
+    part: Part
+    job: Job
+    compiled: Compiled
+
+
+def build(
+    part: Part, settings: Settings, folder: Path, pool: Executor, donor: Compiled | None = None
+) -> Built:
+    """Compile a part, and write its stages."""
+    context = replace(settings.context(part), quantization=settings.quantization(part))
+    verifier, device = None, settings.device
+    if settings.verify:
+        from opfit.verify.verifier import Verifier
+
+        # onnxruntime runs the original on one core while the graph is rewritten on another.
+        verifier = pool.submit(Verifier, part.model, part.verified_on)
+    unquantized = device if device and device.scheme and not settings.rounds else None
+    floor, progress = settings.min_sqnr, settings.progress
+    job = Job(part.model, folder, verifier, unquantized, floor, progress, part.name, donor)
+    return Built(part, job, compile_model(job, context))
+
+
+def build_for_host(part: Part, settings: Settings, folder: Path, why: str) -> Built:
+    """A part that the accelerator has no share in. Its nodes stay as they are, where they can."""
+    reasons = {name: why for node in part.model.graph.nodes for name in node.origin.nodes}
+    job, context = Job(part.model), settings.context(part).with_host(reasons)
+    compiled = compile_model(job, replace(context, scheme=None))
+    graph, target = compiled.build.graph, settings.checker.target
+    files = write_stages(folder, graph, compiled.placed.stages, target, part.name)
+    return Built(part, job, replace(compiled, files=files))

@@ -1,0 +1,1 @@
+"""Static graphs from open ones: the steps of a decoder, and tiles."""
