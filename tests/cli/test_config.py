@@ -44,7 +44,7 @@ def recorded(folder):
 )
 def test_a_file_reads_as_the_command_line(opfit, text, line):
     found, typed = options_from(text), build_parser().parse(f"fit m.onnx -t sima {line}".split())
-    for name in ("argv", "config", "settings"):
+    for name in ("argv", "config", "origins"):
         setattr(found, name, getattr(typed, name))
     assert found == typed
 
@@ -102,7 +102,7 @@ def test_a_folder_makes_itself_again_from_anywhere(opfit, monkeypatch):
     again = opfit("fit --config ../fits/a --format json").json
     assert (Path(again["directory"]), again["kept"]) == (Path("../fits/a"), [])
     assert (stage.read_bytes(), recorded("../fits/a")) == (written, config)
-    assert opfit("check --config ../fits/a/opfit.toml").status == 0
+    assert opfit("check --config ../fits/a/opfit.toml ../open.onnx ../open.onnx").status == 0
 
 
 def test_a_refit_never_goes_on_without_what_python_gave(opfit):

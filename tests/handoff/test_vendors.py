@@ -1,5 +1,6 @@
 import ast
 import re
+import shlex
 import subprocess
 import sys
 
@@ -87,6 +88,18 @@ def test_the_newer_qualcomm_tools_get_the_same_files(tmp_path):
     assert after(convert, "--output_path") == after(quantize, "--input_dlc")
     assert {"--use_per_row_quantization", "--enable_per_row_quantized_bias"} <= {*quantize}
     assert "--override_params" not in quantize and after(prepare, "--htp_socs") == "qcs6490"
+
+
+@pytest.mark.parametrize("name", ["next", "qairt"])
+def test_a_batch_file_gives_windows_the_same_commands(name, tmp_path):
+    fitted = fitted_on("snpe-htp", tmp_path, "x[1,3,8,8] #w[4,3,1,1] | y = Conv(x, w) z = Neg(x)")
+    text = (fitted.folder / f"vendor/{name}.cmd").read_bytes().decode("ascii")
+    assert text.count("\n") == text.count("\r\n") and 'set "SOC=sm8650"' in text
+    text = re.sub(r'(?s)for %%T in \((\S+)\).*?call python "%TOOL%"', r"call \1", text)
+    calls = re.findall(r"call (.*) \|\| exit /b 1", text.replace("%SOC%", "sm8650"))
+    expected = commands(fitted, tmp_path, f"{name}.sh")
+    expected[1][0] = expected[1][0].replace("dlc-quantize", "dlc-quant")
+    assert list(map(shlex.split, calls)) == expected
 
 
 @pytest.mark.parametrize(

@@ -55,4 +55,7 @@ def _dispatch(options: Namespace) -> int:
         with Console(options.format) as console:
             return int(command.execute(options, console))
     except OpfitError as error:
-        raise options.settings.blame(error) if options.settings else error from None
+        for word, origin in options.origins.items():
+            if repr(word) in error.cause:  # It came from a config file, where it can be mended.
+                raise OpfitError(f"{origin}: {error.cause}", error.next_step) from None
+        raise

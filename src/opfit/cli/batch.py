@@ -16,6 +16,7 @@ from opfit.results.check import CheckResult
 
 Checker: TypeAlias = Callable[[str], list[CheckResult]]
 Outcome: TypeAlias = list[CheckResult] | Unreadable
+_MOST_WORKERS = 61  # Windows refuses more.
 
 
 def check_each(checker: Checker, models: Sequence[str], progress: Progress) -> list[Outcome]:
@@ -23,7 +24,8 @@ def check_each(checker: Checker, models: Sequence[str], progress: Progress) -> l
     from concurrent.futures import ProcessPoolExecutor  # Late: one model needs no pool.
 
     outcomes: list[Outcome] = []
-    pool = ProcessPoolExecutor(min(len(models), os.cpu_count() or 1), initializer=_start_worker)
+    workers = min(len(models), os.cpu_count() or 1, _MOST_WORKERS)
+    pool = ProcessPoolExecutor(workers, initializer=_start_worker)
     try:
         for outcome in pool.map(partial(_attempt, checker), models):
             outcomes.append(outcome)

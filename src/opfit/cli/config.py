@@ -39,7 +39,10 @@ class Config:
         self._given = {key: value for key, value in self._given.items() if key in self._actions}
 
     def parse(self, command: Parser, words: Sequence[str], options: Namespace) -> Namespace:
-        """An option on the command line replaces the file's, with all of its values."""
+        """An option on the command line replaces the file's, with all of its values.
+
+        `options.origins` gets the file and key of each word that is taken, for later errors.
+        """
         for key in self._given:
             action = self._actions[key]
             setattr(options, action.dest, None)
@@ -47,22 +50,14 @@ class Config:
             if not action.option_strings:
                 action.nargs = "*" if action.nargs else "?"
         command.parse_intermixed_args(words, options)
-        for key, value in list(self._given.items()):
+        for key, value in self._given.items():
             dest = self._actions[key].dest
             if getattr(options, dest) in (None, []):
                 setattr(options, dest, self._read(key, value, dest in command.repeatable))
-            else:
-                del self._given[key]
+                for text in self._texts(key, value):
+                    parts = filter(None, (self._located(key, text), text.rpartition("=")[0]))
+                    options.origins |= dict.fromkeys(parts, f"{self._path}: {key}")
         return options
-
-    def blame(self, error: OpfitError) -> OpfitError:
-        """Names the key, where a later error quotes something that the file gave."""
-        for key, value in self._given.items():
-            for text in self._texts(key, value):
-                parts = self._located(key, text), text.rpartition("=")[0]
-                if any(part and repr(part) in error.cause for part in parts):
-                    return OpfitError(f"{self._path}: {key}: {error.cause}", error.next_step)
-        return error
 
     def _read(self, key: str, value: Any, is_repeatable: bool) -> Any:
         action = self._actions[key]

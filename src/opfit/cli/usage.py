@@ -52,14 +52,13 @@ class Parser(ArgumentParser):
         if name not in self.commands:
             raise OpfitError(f"There is no command {name!r}.", suggest(name, self.commands))
         command = self.commands[name]
-        words, options = command._checked(words), Namespace(command=name, argv=argv, settings=None)
+        words, options = command._checked(words), Namespace(command=name, argv=argv, origins={})
         if "--config" not in command.options or (path := _config_file(words)) is None:
             return command.parse_intermixed_args(words, options)
         from opfit.cli.config import Config  # Late: few runs need it.
 
         takers = [each for each in self.commands.values() if "--config" in each.options]
-        options.settings = settings = Config(path, command, takers)
-        return settings.parse(command, words, options)
+        return Config(path, command, takers).parse(command, words, options)
 
     def error(self, message: str) -> NoReturn:
         message = message.removeprefix("argument ").replace(_REQUIRED, "missing")

@@ -112,7 +112,8 @@ def staged(directory: str | os.PathLike[str], inputs: Iterable[Path] = ()) -> It
     except OSError as error:
         raise OpfitError(
             f"Cannot write {shown}: {error.strerror or error}.",
-            "Free some space or mend the permissions, or name another folder with -o.",
+            "Close any program that is using it, free some space or mend the permissions, or "
+            "name another folder with -o.",
         ) from None
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from msgspec import Struct
 
 from opfit.handoff.naming import has_plain_names, with_plain_names
+from opfit.handoff.scripts import SH, Sh
 from opfit.ir.graph import Array, Graph, Node
 from opfit.ir.serialize import node_names
 from opfit.partition.stages import Stage
@@ -99,14 +99,12 @@ class Package:
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
 
-    def write_lines(self, name: str, lines: Sequence[str]) -> str:
-        self.path(name).write_text("\n".join([*lines, ""]), encoding="utf-8", newline="\n")
+    def write_lines(self, name: str, lines: Sequence[str], newline: str = "\n") -> str:
+        self.path(name).write_text("\n".join([*lines, ""]), encoding="utf-8", newline=newline)
         return name
 
-    def write_script(self, name: str, commands: Sequence[str]) -> str:
-        return self.write_lines(
-            name, ["#!/bin/sh", "set -e", 'cd "$(dirname "$0")"', "", *commands]
-        )
+    def write_script(self, name: str, commands: Sequence[str], shell: Sh = SH) -> str:
+        return self.write_lines(name, [*shell.head, "", *commands], shell.newline)
 
     def write_json(self, name: str, content: Any) -> str:
         return self.write_lines(name, [json.dumps(content, indent=1)])
@@ -124,4 +122,4 @@ class Package:
 
 
 def command(*words: str) -> str:
-    return shlex.join(words)
+    return SH.run(*words)

@@ -41,7 +41,7 @@ from afe.load.importers.general_importer import onnx_source
 
 here = Path(__file__).parent
 folder = here / sys.argv[1]
-config = json.loads((folder / "stage.json").read_text())
+config = json.loads((folder / "stage.json").read_text("utf-8"))
 shapes = {x["name"]: tuple(x["shape"]) for x in config["inputs"]}
 types = {x["name"]: getattr(ScalarType, x["type"]) for x in config["inputs"]}
 source = onnx_source(str(here / config["model"]), shapes, types)

@@ -9,6 +9,7 @@ import numpy as np
 
 from opfit.handoff.forms import unbatched, with_batch, with_batches
 from opfit.handoff.package import Feeds, Instructions, Package, command
+from opfit.handoff.scripts import CMD, SH, Sh, Variable
 from opfit.ir.graph import FLOAT32, Graph
 from opfit.quantize.qdq.encoding import Encoding
 from opfit.quantize.qdq.stage import QuantizedStage
@@ -16,6 +17,9 @@ from opfit.quantize.qdq.stage import QuantizedStage
 _TEXT = """Convert and quantize with the tools of the Qualcomm AI Runtime SDK: `next.sh` calls the
 snpe- ones, and `qairt.sh` the newer qairt- ones. Either keeps the model's layout for inputs and
 outputs, as the raw files here have it."""
+_ON_WINDOWS = """On Windows, activate the SDK's Python, run its `envsetup.ps1`, and then
+`.\\next.cmd` or `.\\qairt.cmd`."""
+_SOC = Variable("SOC")
 _CHECKING = """Afterwards `snpe-dlc-info -i stage-N/quantized.dlc` lists the encodings. They should
 be those of overrides.json."""
 
@@ -35,14 +39,20 @@ class _Files(NamedTuple):
 
 def write(package: Package) -> Instructions:
     stages = [_write_stage(package, index) for index in package.accelerated]
-    head = [f': "${{SOC:={(package.checker.device or "sm8650").lower()}}}"'] * _is_for_htp(package)
-    classic, newer = (
-        [*head, *(line for files in stages for line in ("", *_commands(package, files, is_qairt)))]
-        for is_qairt in (False, True)
-    )
-    package.write_script("qairt.sh", newer)
-    text = [_TEXT + " Set SOC to your chip." * bool(head), *[_CHECKING] * bool(stages[0].overrides)]
-    return Instructions("\n\n".join(text), classic)
+    package.write_script("qairt.sh", _script(package, stages, SH, is_qairt=True))
+    package.write_script("qairt.cmd", _script(package, stages, CMD, is_qairt=True), CMD)
+    package.write_script("next.cmd", _script(package, stages, CMD, is_qairt=False), CMD)
+    text = [_TEXT + " Set SOC to your chip." * _is_for_htp(package), _ON_WINDOWS]
+    text += [_CHECKING] * bool(stages[0].overrides)
+    return Instructions("\n\n".join(text), _script(package, stages, SH, is_qairt=False))
+
+
+def _script(package: Package, stages: Sequence[_Files], shell: Sh, is_qairt: bool) -> list[str]:
+    chip = (package.checker.device or "sm8650").lower()
+    lines = [shell.default(_SOC, chip)] * _is_for_htp(package)
+    for files in stages:
+        lines += ["", *_commands(package, files, shell, is_qairt)]
+    return lines
 
 
 def _is_for_htp(package: Package) -> bool:
@@ -69,36 +79,38 @@ def _write_stage(package: Package, index: int) -> _Files:
     )
 
 
-def _commands(package: Package, files: _Files, is_qairt: bool) -> Iterator[str]:
+def _commands(package: Package, files: _Files, shell: Sh, is_qairt: bool) -> Iterator[str]:
     here, precision = files.here, package.checker.precision
     container = f"{here}/model.dlc"
     overriding = ["--quantization_overrides", files.overrides] if files.overrides else []
-    yield command("mkdir", "-p", here)
+    yield shell.make_folder(here)
     if is_qairt:
         paths = "--input_network", files.model, "--output_path", container
-        yield command("qairt-converter", *paths, *overriding)
+        yield from shell.run_python("qairt-converter", *paths, *overriding)
     else:
         paths = "-i", files.model, "-o", container
-        yield command("snpe-onnx-to-dlc", *paths, *overriding, "--preserve_io", "layout")
+        yield from shell.run_python(
+            "snpe-onnx-to-dlc", *paths, *overriding, "--preserve_io", "layout"
+        )
     if files.calibration:
-        words = ["qairt-quantizer" if is_qairt else "snpe-dlc-quantize", "--input_dlc", container]
-        words += ["--input_list", files.calibration]
+        words = ["--input_dlc", container, "--input_list", files.calibration]
         words += ["--output_dlc", container := f"{here}/quantized.dlc"]
         words += ["--override_params"] * (not is_qairt)
         words += ["--use_per_channel_quantization", "--bias_bitwidth", "32"]
         words += ["--use_per_row_quantization", "--enable_per_row_quantized_bias"] * files.has_rows
-        yield command(*words, *["--act_bitwidth", "16"] * (precision == "a16"))
+        words += ["--act_bitwidth", "16"] * (precision == "a16")
+        if is_qairt:
+            yield from shell.run_python("qairt-quantizer", *words)
+        else:  # snpe-dlc-quantize is a shell script around the program that Windows has.
+            yield shell.run("snpe-dlc-quant" if shell is CMD else "snpe-dlc-quantize", *words)
     if _is_for_htp(package):
-        words = ["snpe-dlc-graph-prepare", "--input_dlc", container]
-        words += ["--output_dlc", container := f"{here}/htp.dlc"]
-        yield (
-            command(*words, f"--set_output_tensors={','.join(files.outputs)}")
-            + ' --htp_socs "$SOC"'
-        )
+        words = ["--input_dlc", container, "--output_dlc", container := f"{here}/htp.dlc"]
+        words += [f"--set_output_tensors={','.join(files.outputs)}"]
+        yield shell.run("snpe-dlc-graph-prepare", *words, "--htp_socs", _SOC)
     if files.reference:
         words = ["snpe-net-run", "--container", container, "--input_list", files.reference]
-        yield "# Then, on the device:"
-        yield f"# {command(*words, *_runtime(package))}"
+        yield shell.comment("Then, on the device:")
+        yield shell.comment(command(*words, *_runtime(package)))
 
 
 def _runtime(package: Package) -> list[str]:

@@ -29,7 +29,7 @@ import onnxruntime
 import spacemit_ort  # noqa: F401  (registers the provider)
 
 here = Path(__file__).parent
-config = json.loads((here / "provider.json").read_text())
+config = json.loads((here / "provider.json").read_text("utf-8"))
 session = onnxruntime.InferenceSession(
     str(here / config["model"]),
     providers=["SpaceMITExecutionProvider"],
