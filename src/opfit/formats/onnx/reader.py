@@ -15,7 +15,7 @@ import onnx
 
 from opfit import limits
 from opfit.errors import OpfitError
-from opfit.formats.onnx.custom_types import Shapes, foreign_outputs, shape_request, with_shape
+from opfit.formats.onnx.custom_types import Shapes, foreign_outputs, with_shape
 from opfit.formats.onnx.dialect import DROPPED, standardize
 from opfit.formats.onnx.subgraphs import BadNode, Subgraphs, read_subgraphs
 from opfit.formats.onnx.symbolic_shapes import SymbolicShapes
@@ -139,16 +139,9 @@ class Reader:
                     values[name] = value
                     if not value.name and not self._origin:
                         value.name = scope.prefix + name
-            if proto.domain and not scope.depth:
-                self._note_lost_shape(values.get(proto.output[0]))
         if missing := [name for name in outputs if values.get(name) is None]:
             raise OpfitError(f"Nothing computes the output {missing[0]!r}.", BROKEN_GRAPH)
         return [values[name] for name in outputs]
-
-    def _note_lost_shape(self, output: Value | None) -> None:
-        node = output.producer if output else None
-        if node and all(x.dims is not None for x in node.operands) and (ask := shape_request(node)):
-            self.notes.append(" ".join(ask))
 
     def _node(self, proto: onnx.NodeProto, scope: Scope) -> Sequence[Value]:
         attributes = _resolved(proto.attribute, scope.arguments)
