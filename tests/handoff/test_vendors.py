@@ -96,7 +96,7 @@ def test_a_batch_file_gives_windows_the_same_commands(name, tmp_path):
     text = (fitted.folder / f"vendor/{name}.cmd").read_bytes().decode("ascii")
     assert text.count("\n") == text.count("\r\n") and 'set "SOC=sm8650"' in text
     text = re.sub(r'(?s)for %%T in \((\S+)\).*?call python "%TOOL%"', r"call \1", text)
-    calls = re.findall(r"call (.*) \|\| exit /b 1", text.replace("%SOC%", "sm8650"))
+    calls = re.findall(r"call (.*)\r\nif %errorlevel% neq 0 exit", text.replace("%SOC%", "sm8650"))
     expected = commands(fitted, tmp_path, f"{name}.sh")
     expected[1][0] = expected[1][0].replace("dlc-quantize", "dlc-quant")
     assert list(map(shlex.split, calls)) == expected

@@ -50,7 +50,7 @@ class Cmd(Sh):
 
     def run(self, *words: str | Variable) -> str:
         quoted = (quote_for_windows(w) if isinstance(w, str) else f'"%{w.name}%"' for w in words)
-        return f"call {' '.join(quoted)} || exit /b 1"
+        return f"call {' '.join(quoted)}\nif %errorlevel% neq 0 exit /b 1"
 
     def run_python(self, script: str, *words: str | Variable) -> list[str]:
         return [
