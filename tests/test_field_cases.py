@@ -531,3 +531,135 @@ def test_a_host_stage_keeps_to_the_opset_of_the_boards_runtime(fit, call, opset)
     fitted = fit((model, feeds), "synap", host=[call.partition("(")[0]])
     assert fitted.devices == ["accelerator", "host"]
     assert max(stage.opset_import[0].version for stage in fitted.stages) <= 19
+
+
+MAIN = ["sima", "spacemit", "synap", "snpe-htp", "rml-directml"]
+RECURRENCE = """x[4,1,8] #w[8,8] #v[8,3] #start[1,8] #n=4 #one=1 #zero=0 #yes=true |
+    {} y = MatMul(states, v)"""
+STEP = "sum = Add(frame, h) p = MatMul(sum, w) next = Tanh(p)"
+LOOPS = {
+    "counted": "last, states = Loop<body = step (int64 i, bool go, float[1,8] h) => "
+    f"(bool on, float[1,8] next, float[1,8] kept) {{ on = Identity(go) frame = Gather(x, i) {STEP} "
+    "kept = Identity(next) }>(n, yes, start)",
+    "while": "count, last, states = Loop<body = step (int64 i, bool go, int64 t, float[?,?] h) => "
+    "(bool on, int64 u, float[?,?] next, float[?,?] kept) { u = Add(t, one) on = Less(u, n) "
+    f'frame = Gather(x, t) {STEP} kept = Identity(next) }}>("", yes, zero, start)',
+    "appending": "empty = SequenceEmpty() last, list = Loop<body = step "
+    "(int64 i, bool go, float[1,8] h, seq(float[]) s) => (bool on, float[1,8] next, seq(float[]) t)"
+    f" {{ on = Identity(go) frame = Gather(x, i) {STEP} t = SequenceInsert(s, next) }}>"
+    "(n, yes, start, empty) states = ConcatFromSequence<axis=0, new_axis=1>(list)",
+    "scan": "last, states = Scan<num_scan_inputs=1, body = step (float[1,8] h, float[1,8] frame) "
+    f"=> (float[1,8] next, float[1,8] kept) {{ {STEP} kept = Identity(next) }}>(start, x)",
+}
+
+
+def only_y(text, **options):
+    model, feeds = example(text, **options)
+    (output,) = (entry for entry in model.graph.output if entry.name == "y")
+    model.graph.ClearField("output")
+    model.graph.output.add(name=output.name)
+    return model, feeds
+
+
+@pytest.mark.parametrize(("kind", "target"), [*zip(LOOPS, MAIN)])
+def test_a_loop_of_fixed_length_is_reported_and_unrolled(fit, kind, target):
+    case = only_y(RECURRENCE.format(LOOPS[kind]), opset=17)
+    assert refused(opfit.check(case[0], target)) & {"Loop", "Scan"}
+    fitted = fit(case, target)
+    assert fitted.result.fits
+    assert fitted.ops().count("Tanh") == 4
+
+
+def test_a_loop_that_would_cut_a_stage_on_every_pass_stays_whole(fit):
+    text = RECURRENCE.format(LOOPS["counted"].replace("Tanh", "Floor"))
+    assert "Loop" in fit(only_y(text, opset=17), "sima").ops("host")
+
+
+@pytest.mark.parametrize("target", MAIN)
+def test_a_fourier_transform_between_layers_ends_in_their_stage(fit, target):
+    text = (
+        "x[1,16,4,8] #w[16,16,3,3] #last=[4] #flat=[1,16,4,10] | c = Conv<pads=[1,1,1,1]>(x, w) "
+        "u = Unsqueeze(c, last) z = DFT<axis=3, onesided=1>(u) r = Reshape(z, flat) "
+        "y = Conv<pads=[1,1,1,1]>(r, w)"
+    )
+    assert fit(example(text, opset=17), target).result.fits
+
+
+def test_a_scikit_learn_pipeline_runs_on_the_accelerator(fit):
+    case = example(
+        'x[1,3] | n = ai.onnx.ml.Normalizer<norm="L2">(x) '
+        "s = ai.onnx.ml.Scaler<offset=[0.5,-1.0,0.0], scale=[2.0,0.5,3.0]>(n) "
+        "y = ai.onnx.ml.LinearRegressor<targets=2, coefficients=[1.0,2.0,3.0,-1.0,0.5,0.0]>(s)"
+    )
+    case[0].opset_import.add(domain="ai.onnx.ml", version=1)
+    fitted = fit(case, "snpe-htp")
+    assert (fitted.devices, fitted.result.fits) == (["accelerator"], True)
+
+
+UNSIGNED = """x[1,8,6,6] #s=0.03 uint8 #z=120 int8 #k[8,8,1,1] +#t[8] #flat=[1,8,36] |
+    q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) w = DequantizeLinear<axis=0>(k, t)
+    c = Conv(d, w) y = QuantizeLinear(c, s, z)"""
+
+
+@pytest.mark.parametrize("starts_from_codes", [False, True])
+def test_zero_points_move_to_the_signedness_of_the_weights(fit, starts_from_codes):
+    text = UNSIGNED
+    if starts_from_codes:
+        text = text.replace("x[1", "uint8 q[1").replace("q = QuantizeLinear(x, s, z)", "")
+    fitted = fit(example(text, opset=13), "synap")
+    assert fitted.devices == ["accelerator"]
+    made = {node.output[0]: node for node in fitted.nodes()}
+    (conv,) = (node for node in fitted.nodes() if node.op_type == "Conv")
+    scale, zero = (fitted.constants()[name] for name in made[conv.input[0]].input[1:])
+    assert (scale, zero, zero.dtype) == (np.float32(0.03), -8, np.int8)
+    assert fitted.outputs["y"].dtype == np.uint8
+
+
+@pytest.mark.parametrize("target", ["sima", "snpe-htp"])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_trained_weights_keep_their_codes_through_a_transpose_and_a_split(fit, target, bits):
+    model, feeds = example(
+        "x[1,6,16] +#t[8] #halves=[4,4] | w = DequantizeLinear<axis=0>(k, t) f = Transpose(w) "
+        "l, r = Split<axis=1>(f, halves) y = MatMul(x, l) z = MatMul(x, r)",
+        opset=21,
+    )
+    codes = np.random.default_rng(0).integers(-7, 8, (8, 16))
+    kind = onnx.TensorProto.INT4 if bits == 4 else onnx.TensorProto.INT8
+    model.graph.initializer.append(onnx.helper.make_tensor("k", kind, codes.shape, codes.ravel()))
+    stored = [x for x in fit((model, feeds), target).constants().values() if x.size == 64]
+    assert [x.dtype for x in stored] == [np.int8] * 2
+    assert sorted(np.concatenate(stored, None)) == sorted(codes.ravel())
+
+
+def limited(folder, base, op):
+    path = folder / "limited.toml"
+    rule = '{ property = "sizes", at_most = 32 }'
+    path.write_text(f'extends = "{base}"\n[ops.{op}]\nrequire = [{rule}]\n')
+    return path
+
+
+@pytest.mark.parametrize(
+    ("op", "call", "count"),
+    [
+        ("Transpose", "Transpose<perm=[0,1,3,2]>(c)", 4),
+        ("MaxPool", "MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(c)", 4),
+        ("Mul", "Mul(c, x)", 4),
+    ],
+)
+def test_a_size_limit_is_met_by_the_fewest_tiles(fit, tmp_path, op, call, count):
+    text = f"x[1,40,50,9] #w[40,40,1,1] | c = Conv(x, w) p = {call} y = Conv(p, w)"
+    fitted = fit(example(text), limited(tmp_path, "snpe", op))
+    assert (fitted.devices, fitted.ops().count(op)) == (["accelerator"], count)
+
+
+@pytest.mark.parametrize("target", MAIN)
+def test_a_detector_picks_its_queries_within_one_stage(fit, target):
+    text = """x[1,32,18,18] #w[16,32,5,5] #classes[16,3] #v[16,256] #flat=[1,16,-1] #last=[2]
+        #k=[12] #wide=[1,1,16] | c = Conv<pads=[2,2,2,2]>(x, w) f = Reshape(c, flat)
+        memory = Transpose<perm=[0,2,1]>(f) logits = MatMul(memory, classes)
+        scores = ReduceMax<keepdims=0>(logits, last) best, i = TopK(scores, k)
+        u = Unsqueeze(i, last) t = Tile(u, wide) queries = GatherElements<axis=1>(memory, t)
+        y = MatMul(queries, v)"""
+    fitted = fit(only_y(text, opset=18), target, min_sqnr=-300)  # fp16 may swap two queries.
+    assert fitted.result.fits
+    assert set(fitted.ops("host")) <= {"Reshape", "Transpose"}

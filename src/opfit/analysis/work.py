@@ -99,6 +99,8 @@ def macs(node: Node) -> int:
             return elements(y) * math.prod(sizes(inputs[1])[1:])
         case "If":
             return max(sum(map(macs, body.graph.nodes)) for body in node.bodies)
+        case "Loop" | "Scan" if node["body"].unrolled:
+            return sum(map(macs, node["body"].unrolled))
         case "Loop" | "Scan":
             return sum(map(macs, node["body"].graph.nodes)) * (_passes(node) or 1)
     return 0
@@ -110,6 +112,8 @@ def is_counted(node: Node) -> bool:
         return node.static or not macs(node)
     if not macs(node):
         return True
+    if unrolled := node.bodies[0].unrolled:
+        return all(map(is_counted, unrolled))
     inner = (each for body in node.bodies for each in body.graph.nodes)
     return all(map(is_counted, inner)) and (node.op == "If" or _passes(node) is not None)
 

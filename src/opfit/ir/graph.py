@@ -364,6 +364,8 @@ class Body:
     graph: Graph
     captures: tuple[Value, ...]
     """The stand-ins, inside, for those last inputs. All bodies of a node share them."""
+    unrolled: Sequence[Node] = ()
+    """The nodes of all a loop's passes, where only unrolling it showed their count or shapes."""
 
 
 class Namer:

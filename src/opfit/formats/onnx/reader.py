@@ -35,8 +35,10 @@ from opfit.ir.graph import (
     Node,
     Origin,
     Value,
+    nodes_between,
 )
 from opfit.ir.opsets import NotInOpset
+from opfit.ir.params import trip_count
 from opfit.ir.quantized_weights import quantized_weights
 from opfit.ir.schemas import plain_attribute, schema
 from opfit.ir.shape_inference import infer
@@ -317,11 +319,21 @@ def _version(op: str, opset: int) -> tuple[str, int] | None:
 
 def _with_fixed_lengths(node: Node) -> Node:
     """A loop, or a node that reads a sequence, with the shapes that unrolling shows."""
-    if node.op not in (*LOOPS, *SEQUENCE_READERS) or all(y.static for y in node.outputs):
+    if node.op not in (*LOOPS, *SEQUENCE_READERS) or _shows_its_lengths(node):
         return node
-    results = _unrolled(node) or node.outputs
+    if (results := _unrolled(node)) is None:
+        return node
+    attrs = dict(node.attrs)
+    if node.op in LOOPS:
+        attrs["body"] = replace(node["body"], unrolled=nodes_between(node.operands, results))
     outputs = [(new if new.static else old).twin("") for old, new in zip(node.outputs, results)]
-    return Node(node.op, node.inputs, node.attrs, outputs, node.origin, node.written_as)
+    return Node(node.op, node.inputs, attrs, outputs, node.origin, node.written_as)
+
+
+def _shows_its_lengths(node: Node) -> bool:
+    inner = (each for body in node.bodies for each in body.graph.nodes)
+    is_static = all(y.static for y in node.outputs) and all(each.static for each in inner)
+    return is_static and (node.op != "Loop" or trip_count(node.inputs, node["body"]) is not None)
 
 
 def _unrolled(node: Node) -> Sequence[Value] | None:

@@ -110,8 +110,9 @@ def pow_as_exp(b: Rewriter, node: Node) -> Value:
     """A power of a positive base is the Exp of a multiple of its Log."""
     base, exponent = node.operands
     require_float(base)
-    is_fraction = exponent.scalar is not None and exponent.scalar % 1 != 0
-    require(is_fraction or bounds(base).low > 0, "the base may be zero or negative")
+    is_fraction = exponent.constant and (exponent.data % 1).all()
+    takes_zero = exponent.constant and exponent.data.all() and bounds(base).low == 0
+    require(is_fraction or takes_zero or bounds(base).low > 0, "the base may be zero or negative")
     return b.op("Exp", b.mul(b.op("Log", base), b.cast(exponent, base.dtype)))
 
 
