@@ -113,6 +113,18 @@ def test_a_missed_floor_names_the_layer_and_writes_nothing(opfit):
     assert outcome.out.endswith("--min-sqnr 200 --verbose\n")
 
 
+def test_check_fits_one_screen_however_many_causes_there_are(opfit):
+    ops = ("Tan", "Det", "Softmax", "Cos", "Sign", "Hardmax", "Floor", "LogSoftmax", "Erf")
+    nodes = " ".join(f"a{op} = {op}(x) b{op} = {op}(z)" for op in ops)
+    text = f"x[1,3,8,8] z[2,8,8] int64 k[1,4] | {nodes} c = Abs(k) d = MatMul(x, x) e = Relu(z)"
+    onnx.save(example(text, opset=17)[0], "many.onnx")
+    lines = opfit("check many.onnx -t sima").out.splitlines()
+    causes = opfit("check many.onnx -t sima --format json").json["results"][0]["causes"]
+    shown = sum(line.startswith("  rule") for line in lines)
+    assert len(lines) <= 24 and shown >= 3
+    assert lines[-3].startswith(f"{len(causes) - shown} more cause")
+
+
 def test_html_is_never_written_over_a_model(opfit):
     before = Path("plain.onnx").read_bytes()
     assert opfit("check --html plain.onnx split.onnx").status == 2

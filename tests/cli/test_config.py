@@ -105,6 +105,16 @@ def test_a_folder_makes_itself_again_from_anywhere(opfit, monkeypatch):
     assert opfit("check --config ../fits/a/opfit.toml ../open.onnx ../open.onnx").status == 0
 
 
+def test_variants_are_recorded_and_compared_one_by_one(opfit):
+    opfit("fit open.onnx -t snpe -o a --shape input:0=1,3,8,8 --shape input:0=2,3,8,8")
+    opfit("fit open.onnx -t snpe -o b --dim batch=1,2")
+    for folder in "ab":
+        again = opfit(f"fit --config {folder} -o again --format json").json
+        compared = opfit(f"diff {folder} again --format json").json["comparisons"]
+        assert {each["variant"] for each in compared} == {None, *again["variants"]}
+        assert ({each["trend"] for each in compared}, len(again["variants"])) == ({"same"}, 2)
+
+
 def test_a_refit_never_goes_on_without_what_python_gave(opfit):
     samples = np.random.default_rng(0).standard_normal((16, 1, 3, 8, 8), np.float32)
     api.fit(onnx.load("plain.onnx"), "snpe", "out", calibration=samples, host=set())

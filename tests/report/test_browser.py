@@ -315,6 +315,20 @@ def test_open_shapes_and_several_models(show):
     assert page.inner_text(".cure p") == "Pin the shapes, to look for one."
 
 
+def test_each_variant_has_its_own_figures_and_keeps_the_chosen_node(show, tmp_path):
+    model = example(MODEL)[0]
+    model.graph.input[0].type.tensor_type.shape.dim[3].dim_param = "width"
+    result = opfit.fit(model, "synap", tmp_path / "out", dims={"width": (8, 512)})
+    page = show(path=Path(result.report))
+    assert texts(page, "tr[data-subject] b") == list(result.variants)
+    page.press(".area", "Home")
+    for (name, variant), width in zip(result.variants.items(), (8, 512), strict=True):
+        page.click(f"tr[data-subject]:has(b:text-is('{name}'))")
+        assert duration(variant.after.estimate.milliseconds) in texts(page, ".tile b")
+        assert (chosen(page), f"[1,4,8,{width}]" in page.inner_text("#inspector")) == ("stem", True)
+    assert page.evaluate(AUDIT) == []
+
+
 def test_a_finding_in_a_subgraph_is_shown_at_its_owner(show):
     model = parsed("""(float[1,4,8,8] x, bool c) => (float[1,4,8,8] y) {
         y = If(c) <

@@ -49,7 +49,12 @@ class Config:
             action.required = False
             if not action.option_strings:
                 action.nargs = "*" if action.nargs else "?"
-        command.parse_intermixed_args(words, options)
+        try:
+            command.parse_intermixed_args(words, options)
+        except OpfitError as error:
+            if not error.cause.startswith("Missing"):
+                raise
+            raise OpfitError(error.cause, f"Give it here, or in {self._path}.") from None
         for key, value in self._given.items():
             dest = self._actions[key].dest
             if getattr(options, dest) in (None, []):

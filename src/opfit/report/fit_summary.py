@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from opfit.report import check_summary
+from opfit.report import check_summary, variants
 from opfit.report.accuracy import accuracy_figures, quantization, verification
 from opfit.report.document import (
     Block,
@@ -29,6 +29,7 @@ _ROWS_SHOWN = 4
 def summary(result: FitResult, verbose: bool) -> Iterator[Block]:
     yield Heading([f"{result.model} on {result.target} ({arithmetic(result)}): ", outcome(result)])
     yield _before_and_after(result)
+    yield from variants.blocks(result)
     if verbose:
         yield stage_table(result.after.placement)
         yield from time_details(result.after.estimate, check_summary.LAYERS_SHOWN)

@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 from os import PathLike
 from pathlib import Path, PurePath
 
+from msgspec.structs import replace
+
 import opfit
 from opfit.errors import OpfitError
-from opfit.report import fit_summary, matrix, page_data
+from opfit.report import fit_summary, matrix, page_data, variants
 from opfit.report.check_summary import fit_command, open_shapes
 from opfit.report.document import Block, Command, Text
 from opfit.report.figures import standing
@@ -74,15 +76,17 @@ def is_report(path: Path) -> bool:
 def _fit(result: FitResult) -> Iterator[Html]:
     heading: Text = [f"{_short(result.model)} on {result.target}: ", fit_summary.outcome(result)]
     lead = [fit_summary.explanation(result), *fit_summary.caveats(result, verbose=True)]
+    lead += variants.blocks(replace(result, variants={}))  # Their table follows, to choose from.
     lead += [*gate_blocks(result.failed_gates), fit_summary.next_step(result)]
     yield _header(f"fit · {result.model} · {fit_summary.arithmetic(result)}", heading, lead)
-    variants = getattr(result, "variants", {})
-    subjects = [Subject(*each) for each in (variants or {result.target: result}).items()]
-    if variants:
-        afters = [each.after for each in variants.values()]
-        rows = matrix.summary_table("Variant", [*variants], afters, range(len(afters)))
+    fits = result.variants if len(result.variants) > 1 else {result.target: result}
+    afters = [each.after for each in fits.values()]
+    if len(fits) > 1:
+        rows = matrix.summary_table("Variant", [*fits], afters, range(len(fits)))
         yield section("Variants", rows, hint="After the fit. Choose one to explore it below.")
-    yield from _explored(subjects, first=0)
+    shared = {"sha256": result.sha256, "directory": result.directory}
+    subjects = [Subject(name, replace(each, **shared)) for name, each in fits.items()]
+    yield from _explored(subjects, afters.index(result.after) if result.after in afters else 0)
 
 
 def _checks(results: Sequence[CheckResult], commands: Sequence[str]) -> Iterator[Html]:

@@ -11,7 +11,7 @@ from opfit.api.check import check, checkers_for
 from opfit.cli.batch import Outcome, check_each
 from opfit.cli.console import Console
 from opfit.cli.failures import problem
-from opfit.cli.inputs import pinning, repeated, states
+from opfit.cli.inputs import decoding, pinning, repeated, states
 from opfit.cli.status import Status
 from opfit.errors import OpfitError
 from opfit.report import check_summary
@@ -70,6 +70,7 @@ def _check(options: Namespace, model: str) -> list[CheckResult]:
         state=states(options),
         explain=options.explain,
         **pinning(options),
+        **decoding(options),
     )
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 from opfit import shell
 from opfit.api.fit import fit
 from opfit.cli.console import Console
-from opfit.cli.inputs import pinning, states
+from opfit.cli.inputs import decoding, pinning, states
 from opfit.cli.status import Status
 from opfit.errors import OpfitError
 from opfit.report.document import Block, Command
@@ -45,7 +45,8 @@ def execute(options: Namespace, console: Console) -> Status:
         max_stages=options.max_stages,
         min_share=options.min_share,
         progress=console.progress,
-        **pinning(options),
+        **pinning(options, several=True),
+        **decoding(options),
     )
     report = FitReport(**asdict(result))
     console.show(report, _blocks(report, options))
