@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -45,13 +45,14 @@ class LiteRtSession:
         """The inputs in the model's own shapes and types."""
         for entry, x in zip(self._interpreter.get_input_details(), inputs, strict=True):
             scale, zero_point = entry["quantization"]
-            if _has_codes(entry):
+            if _has_codes(entry) and x.dtype != entry["dtype"]:
                 codes = np.iinfo(entry["dtype"])
                 with np.errstate(over="ignore"):
                     x = np.clip(np.rint(x / scale) + zero_point, codes.min, codes.max)
             yield np.reshape(x, entry["shape"]).astype(entry["dtype"])
 
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
+    def run(self, inputs: Sequence[Array], as_codes: Collection[int] = ()) -> list[Array]:
+        """An input in the model's own type is taken as codes. `as_codes` lists such outputs."""
         interpreter, outputs = self._interpreter, []
         interpreter.reset_all_variables()
         for entry, x in zip(interpreter.get_input_details(), self.stored(inputs)):
@@ -60,9 +61,10 @@ class LiteRtSession:
             interpreter.invoke()
         except RuntimeError as error:
             raise RunError(error) from None
-        for entry in interpreter.get_output_details():
+        for index, entry in enumerate(interpreter.get_output_details()):
             y, (scale, zero_point) = interpreter.get_tensor(entry["index"]), entry["quantization"]
-            outputs.append((y.astype("float32") - zero_point) * scale if _has_codes(entry) else y)
+            is_wanted_real = _has_codes(entry) and index not in as_codes
+            outputs.append((y.astype("float32") - zero_point) * scale if is_wanted_real else y)
         return outputs
 
 
