@@ -23,8 +23,8 @@ from opfit.ir.graph import OPAQUE, Value
 from opfit.pipeline.diagnostics import Cures, Diagnostics
 from opfit.results.check import CheckResult
 from opfit.results.explanation import Explanation
-from opfit.samples.frames import Frames, for_input
-from opfit.samples.images import ImageOptions, layout_of
+from opfit.samples.frames import Frames, for_input, is_in_colour
+from opfit.samples.images import ImageOptions
 from opfit.samples.reader import Samples, read_samples
 from opfit.targets.catalog import TargetLike, builtin_names, load_target
 from opfit.targets.legality import LegalityChecker
@@ -146,8 +146,8 @@ def images_for(model: Model, given: ImageOptions | None) -> ImageOptions | None:
         return ImageOptions(options.resize, layout="nhwc")
     fed = [x for name, x in inputs.items() if name not in model.states.values()]
     own = for_input(model.graph, fed[0], options) if len(fed) == 1 else options
-    is_image = bool(fed) and layout_of(fed[0].dims or (), options)
-    return own if own is not options and is_image else given
+    is_meant = given or (own is not options and is_in_colour(fed[0], options))
+    return own if is_meant else None
 
 
 def samples_for(
@@ -155,7 +155,7 @@ def samples_for(
 ) -> Samples:
     guarded = guarded_inputs(model.graph)
     names = [name for name, value in model.graph.inputs.items() if value in guarded]
-    images, states = images_for(model, images), [*states, *model.states.values()]
+    images, states = images_for(model, images or ImageOptions()), [*states, *model.states.values()]
     return read_samples(given, model.graph.inputs, images, may_hold_nan=names, states=states)
 
 

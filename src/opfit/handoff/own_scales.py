@@ -68,7 +68,9 @@ class _Opener:
         if encoding and paired_quantizer(old) and node.x.dtype == FLOAT32:
             return [node.x]
         if old.op == "QuantizeLinear" and (encoding := self._encoding_given_by(old)):
-            return [self._encoded(node.x, encoding)]
+            clamp = node.x.made_by("Clip", "Relu")
+            is_idle = clamp and self._is_alone(old.x) and _is_idle(clamp, encoding)
+            return [self._encoded(clamp.x if clamp and is_idle else node.x, encoding)]
         if old in self._old.precisions:
             self._new.precisions[node] = self._old.precisions[old]
         for before, after in zip(old.operands, node.operands):
@@ -81,14 +83,17 @@ class _Opener:
                 self._new.encodings[after] = self._old.encodings[before]
         return None
 
+    def _is_alone(self, clamped: Value) -> bool:
+        graph, clamp = self._old.graph, clamped.producer
+        return bool(clamp and graph.sole_consumer(clamped) and graph.sole_consumer(clamp.x))
+
     def _encoding_given_by(self, quantizer: Node) -> Encoding | None:
         """None unless its codes are only read back, or leave the stage."""
         readers = self._old.graph.consumers[quantizer.y]
         if not all(paired_quantizer(reader) for reader in readers) or quantizer["block_size"]:
             return None
         undone = Builder().op("DequantizeLinear", quantizer.y, *quantizer.inputs[1:])
-        encoding = encoding_of(undone.producer) if quantizer.operands[1].size == 1 else None
-        return encoding
+        return encoding_of(undone.producer) if quantizer.operands[1].size == 1 else None
 
     def _encoded(self, x: Value, encoding: Encoding) -> Value:
         """A tensor that has another encoding already is copied."""
@@ -107,6 +112,13 @@ class _Opener:
         elif node.op in MOVERS and node.activations == [node.x] and node.x in encodings:
             for y in node.outputs:
                 encodings.setdefault(y, encodings[node.x])
+
+
+def _is_idle(clamp: Node, encoding: Encoding) -> bool:
+    """Whether a Relu or a Clip cuts off nothing that the codes after it could hold."""
+    low = 0 if clamp.op == "Relu" else clamp.attrs.get("min", -np.inf)
+    codes = encoding.codes(np.array([low, clamp.attrs.get("max", np.inf), -np.inf, np.inf]))
+    return len(clamp.inputs) == 1 and bool((codes[:2] == codes[2:]).all())
 
 
 def without_frames(graph: Graph) -> tuple[Graph, dict[str, Normalization]]:

@@ -42,7 +42,7 @@ class Frames:
             if (x.dtype in FLOATS or x.dtype.kind in "iu")
             and (layout := layout_of(x.dims or (), options))
         }
-        coloured = {k: layout for k, layout in images.items() if _channels(declared[k], layout) > 1}
+        coloured = {k: layout for k, layout in images.items() if is_in_colour(declared[k], options)}
         if not coloured and len(images) != 1:
             raise OpfitError(
                 f"{'More than one' if images else 'No'} input has the shape of an image.",
@@ -86,6 +86,11 @@ class Frames:
         prepared = dict(new)
         framed = Graph(inputs, rebuild(graph, keep, new).outputs, graph.domains)
         return replace(model, graph=framed, preprocessing=found)
+
+
+def is_in_colour(x: Value, options: ImageOptions) -> bool:
+    layout = layout_of(x.dims or (), options)
+    return layout is not None and _channels(x, layout) > 1
 
 
 def for_input(graph: Graph, x: Value, options: ImageOptions) -> ImageOptions:
