@@ -35,7 +35,7 @@ def with_own_scales(stage: QuantizedStage) -> QuantizedStage:
     graph = stage.graph
     if not stage.encodings and own_code_type(graph) is None:
         return stage
-    if not any(node.op.endswith("QuantizeLinear") for node in graph.nodes):
+    if not any(node.op == "DequantizeLinear" for node in graph.nodes):
         return stage
     return _Opener(stage).run()
 
