@@ -16,6 +16,7 @@ from opfit.formats.onnx.source import Source
 from opfit.ir.graph import BFLOAT16, FLOAT16, Array, Graph, Value
 from opfit.ir.schemas import MOVERS, POOLS, split_op
 from opfit.results.verification import OutputCheck, Verification
+from opfit.runtime.custom_ops import require_custom_shapes
 from opfit.runtime.originals import Original
 from opfit.runtime.runner import Runnable, Runner, Tensors
 from opfit.session import RunError
@@ -191,6 +192,7 @@ class Verifier:
                     f"file: {refusal}"
                 )
             return runnable, found
+        require_custom_shapes(model.graph, lambda _: True)  # A guessed shape may be the cause.
         raise OpfitError(
             f"{runtime} cannot run the original model: {refusal}",
             "If it takes only certain values, give real ones with --inputs. Otherwise mend the "

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING
 
 import onnx
 from msgspec import Struct
+from msgspec.structs import replace
 
 from opfit import limits
 from opfit.errors import OpfitError
+from opfit.formats.onnx.custom_types import custom_shapes
 from opfit.formats.onnx.pins import Pins, pin
 from opfit.formats.onnx.reader import Reader, Scope, require_node_count, standard_opset
 from opfit.formats.onnx.shape_arithmetic import mark_shape_arithmetic
@@ -104,9 +106,12 @@ def load(model: ModelLike | Source, pins: Pins | None = None) -> Model:
     if not proto.graph.output:
         raise OpfitError("The model has no outputs.", EXPORT_AGAIN)
     _require_few_nodes(proto)
-    inputs = pin(declared_inputs(source), pins or Pins())
+    pins = pins or Pins()
+    inner = custom_shapes(proto.graph, pins.shapes)
+    outer = {name: shape for name, shape in pins.shapes.items() if name not in inner}
+    inputs = pin(declared_inputs(source), replace(pins, shapes=outer))
     reader = Reader(Builder(), tensors := TensorReader(source.path), proto.functions)
-    outputs = reader.graph(proto.graph, Scope(dict(inputs), opset))
+    outputs = reader.graph(proto.graph, Scope(dict(inputs), opset, shapes=inner))
     imports = [*(e for f in proto.functions for e in f.opset_import), *proto.opset_import]
     graph = Graph(
         {name: value for name, value in inputs.items() if not value.constant},
