@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,8 @@ class RunError(Exception):
 class Session:
     """A loaded model, with graph optimizations off so that they can hide nothing."""
 
+    _keeps_memory = True
+
     def __init__(self, model: Path | bytes, data_folder: Path | None = None) -> None:
         """`data_folder` holds the external data of a model that is given as bytes."""
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -29,6 +31,7 @@ class Session:
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = _FATAL_ONLY
+        options.enable_cpu_mem_arena = self._keeps_memory
         options.enable_mem_pattern = False  # Planning it is quadratic on wide graphs.
         options.add_session_config_entry("session.disable_prepacking", "1")  # Keeps weights mapped.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
@@ -65,6 +68,24 @@ class Session:
                 timer.cancel()
         return dict(zip(self.output_names, results))
 
+    def close(self) -> None:
+        """Unmap the weights, without which Windows cannot delete or move their file."""
+        del self._session
+
     def output_types(self) -> list[tuple[str, list[Any]]]:
         """What onnxruntime infers for each output: "tensor(float)" and the dimensions."""
         return [(entry.type, entry.shape) for entry in self._session.get_outputs()]
+
+
+class Kernel(Session):
+    """A model of one node. Hundreds live at once, so none keeps a pool of memory."""
+
+    _keeps_memory = False
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        try:
+            feed = dict(zip(self.input_names, inputs))
+            results: list[Any] = self._session.run(self.output_names, feed)
+        except Exception as error:
+            raise RunError(error) from None
+        return results

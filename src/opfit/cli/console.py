@@ -79,7 +79,9 @@ def discard_output() -> None:
 
 
 def _is_terminal(stream: TextIO) -> bool:
-    return stream.isatty() and os.environ.get("TERM") != "dumb"
+    # Windows' old console prints escape codes as text. The terminals that do not, set a variable.
+    has_escapes = os.name != "nt" or bool({"WT_SESSION", "TERM", "TERM_PROGRAM"} & {*os.environ})
+    return stream.isatty() and has_escapes and os.environ.get("TERM") != "dumb"
 
 
 def _terminal(stream: TextIO) -> Terminal:
