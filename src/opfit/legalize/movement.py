@@ -53,6 +53,11 @@ class Mover:
     def is_pending_view(self, x: Value) -> bool:
         return x in self._unsettled or bool(x.made_by(VIEW))
 
+    def is_stranded(self, x: Value) -> bool:
+        """Whether a tensor waits for a Cast that the target refuses."""
+        source = trace(x)[0] if x.made_by(VIEW) else x
+        return source in self._casts and bool(source.producer and not self._quote(source.producer))
+
     def is_hosted(self, x: Value) -> bool:
         """Whether the host has a tensor anyway, and can adapt it before handing it over."""
         return trace(x)[0] in self._hosted

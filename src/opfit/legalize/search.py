@@ -102,7 +102,7 @@ class Search(Rewriter):
         self.origin, self._root_op = node.origin, node.op
         if view := view_of(node):
             return [self.mover.take(node, view)]
-        own = self._quote(node)
+        own = self._own_quote(node)
         if self._is_plain(node, own):
             return node.outputs
         self._optional = own is not None
@@ -140,7 +140,7 @@ class Search(Rewriter):
             if clean_up.takes(node):
                 with suppress(Declined):
                     return clean_up.apply(self, node)
-        own = self._quote(node)
+        own = self._own_quote(node)
         if not self._phases or self._is_plain(node, own):
             return self._keep(node, own)
         key, room = self._signature(node), self.transaction.room
@@ -345,6 +345,10 @@ class Search(Rewriter):
     def _quote(self, node: Node) -> Quote | None:
         role = self._role if node.op == self._root_op or not view_of(node) else NO_ROLE
         return self._target.quote(node, role, is_new=node.op != self._root_op)
+
+    def _own_quote(self, node: Node) -> Quote | None:
+        """None also if it reads a type that the target has no way to convert to."""
+        return None if any(map(self.mover.is_stranded, node.operands)) else self._quote(node)
 
     def _is_plain(self, node: Node, own: Quote | None) -> bool:
         """Whether there is nothing to decide."""
