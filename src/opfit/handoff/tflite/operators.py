@@ -36,6 +36,7 @@ _REDUCTIONS = _names(
     "ArgMax:ARG_MAX ArgMin:ARG_MIN GlobalAveragePool:MEAN GlobalMaxPool:REDUCE_MAX "
     "ReduceMax:REDUCE_MAX ReduceMean:MEAN ReduceMin:REDUCE_MIN ReduceProd:REDUCE_PROD ReduceSum:SUM"
 )
+_ALONG_LAST_AXIS = _names("LogSoftmax:LOG_SOFTMAX LpNormalization:L2_NORMALIZATION Softmax")
 _JOINS = _names("Concat:CONCATENATION Max:MAXIMUM Min:MINIMUM")
 _RESIZES = {
     "RESIZE_NEAREST_NEIGHBOR": ("nearest", "floor", "round_prefer_ceil", "round_prefer_ceil"),
@@ -122,11 +123,12 @@ def reduction(e: Exporter, node: Node) -> None:
     e.alias(node.y, e.reshape(y, node.y.shape))
 
 
-def softmax(e: Exporter, node: Node) -> None:
-    last = params.axis(node)
+def along_last_axis(e: Exporter, node: Node) -> None:
+    is_norm, last = node.op == "LpNormalization", params.axis(node)
+    require(not is_norm or (node["p"] == 2 and node.x.rank <= 4), "TFLite lacks this form")
     order = [*(axis for axis in e.order_of(node.x) if axis != last), last]
     options = {"beta": 1.0} if node.op == "Softmax" else {}
-    e.compute("SOFTMAX" if options else "LOG_SOFTMAX", node.y, [node.x], order, **options)
+    e.compute(_ALONG_LAST_AXIS[node.op], node.y, [node.x], order, **options)
 
 
 def _select(
@@ -218,6 +220,7 @@ def resize(e: Exporter, node: Node) -> None:
 
 
 CONVERSIONS: dict[str, Conversion] = {
+    **dict.fromkeys(_ALONG_LAST_AXIS, along_last_axis),
     **dict.fromkeys(_ELEMENTWISE, elementwise),
     **dict.fromkeys(_JOINS, join),
     **dict.fromkeys(_REDUCTIONS, reduction),
@@ -227,7 +230,6 @@ CONVERSIONS: dict[str, Conversion] = {
     **dict.fromkeys(("Expand", "Tile"), repeat),
     **dict.fromkeys(("Gemm", "MatMul"), layers.product),
     **dict.fromkeys(("InstanceNormalization", "LayerNormalization"), layers.normalization),
-    **dict.fromkeys(("LogSoftmax", "Softmax"), softmax),
     "Clip": clip,
     "Gather": gather,
     "GatherND": gather_nd,
