@@ -10,7 +10,15 @@ from msgspec import Struct
 from opfit.ir.builder import Builder
 from opfit.ir.graph import Node, Value
 from opfit.rewrites.base import require
-from opfit.rewrites.layout.layouts import Atom, Group, Layout, enter, leave, stored_layout
+from opfit.rewrites.layout.layouts import (
+    Atom,
+    Group,
+    Layout,
+    enter,
+    is_interleaved,
+    leave,
+    stored_layout,
+)
 
 
 class Term(Struct, frozen=True):
@@ -72,12 +80,16 @@ def contraction(node: Node) -> Contraction:
         left, right = right, left
     a, b, y = set(left.axes), set(right.axes), set(result.axes)
     require(a ^ b <= y, "an index is summed within one operand")
+    rows = left.stored(a - b)
+    if right.value.constant and is_interleaved(left.value):
+        # Any order takes a Transpose, and what follows is likeliest to want the user's.
+        rows = tuple((Atom(k, left.value.shape[n]),) for k, n in left.axes.items() if k not in b)
     return Contraction(
         left,
         right,
         result,
         batch=sum(left.stored(a & b & y), ()),
-        row_groups=left.stored(a - b),
+        row_groups=rows,
         columns=sum(right.stored(b - a), ()),
         depth=sum(left.stored(a & b - y), ()),
     )

@@ -48,6 +48,17 @@ def stored_layout(x: Value, whole: Iterable[int] = ()) -> Layout:
     return layout
 
 
+def is_interleaved(x: Value) -> bool:
+    """Whether the last axis is stored in parts, with others between them, as heads are."""
+    return len(runs((atoms_of(stored_layout(x)),), lambda atom: atom.axis == x.rank - 1)) > 3
+
+
+def is_shuffled(x: Value) -> bool:
+    """Whether the cells of some axis are stored out of order, as those of windows are."""
+    atoms = sorted(atoms_of(stored_layout(x)), key=lambda atom: atom.axis)
+    return any(a.axis == b.axis and a.inner < b.inner for a, b in itertools.pairwise(atoms))
+
+
 def plain_layout(shape: Sequence[int]) -> Layout:
     return tuple((Atom(axis, size),) if size > 1 else () for axis, size in enumerate(shape))
 

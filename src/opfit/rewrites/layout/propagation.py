@@ -17,6 +17,8 @@ from opfit.rewrites.layout.layouts import (
     atoms_of,
     candidate_layouts,
     enter,
+    is_interleaved,
+    is_shuffled,
     leave,
     locate,
     plain_layout,
@@ -66,6 +68,8 @@ def _broadcast_layouts(operands: Sequence[Value], shape: Sequence[int]) -> list[
         return tuple(sizes[atom.axis] == 1 for sizes in padded)
 
     leads = _latest_first(x for x in operands if x.shape == tuple(shape) and not x.constant)
+    # A shuffle that spreads has to be undone later on, at a cost that is not seen from here.
+    leads = [x for x in leads if not is_shuffled(x)] or leads
     stored = [stored_layout(x) for x in leads[:2]] or [plain_layout(shape)]
     options = [list(candidate_layouts(layout, role)) for layout in stored]
     return _unique(
@@ -300,3 +304,39 @@ def lay_out_normalization(b: Rewriter, node: Node, layout: Layout) -> Value:
     affine = [b.reshape(value, [value.size]) for value in node.operands[1:]]
     (y,) = b.like(node, enter(b, node.x, layout), *affine, axis=-1)
     return leave(b, y, layout, node.y.shape)
+
+
+@rewrite(
+    "Transpose",
+    phase="fuse",
+    exactness="exact",
+    examples=[
+        "x[4,2,6,3] #w[6,5] #c[5] | t = Transpose<perm=[0,2,1,3]>(x) h = Reshape<shape=[4,6,6]>(t) "
+        "p = MatMul(h, w) a = Add(p, c) r = Reshape<shape=[2,2,2,3,5]>(a) "
+        "y = Transpose<perm=[0,2,1,3,4]>(r)"
+    ],
+)
+def reorder_rows_first(b: Rewriter, node: Node) -> Value:
+    """A projection's rows are reordered ahead of it, in the move that joins its heads."""
+    order = params.permutation(node)
+    require(order[-1] == node.x.rank - 1, "it moves the columns")
+    x, bias = _before_reshapes(b, node.x), None
+    if x.made_by("Add"):
+        x, bias = sorted(b.absorb(x, "Add").operands, key=lambda each: bool(each.constant))
+        x = _before_reshapes(b, x)
+    product = b.absorb(x, "Gemm", "MatMul")
+    require(product.static and not product.get("transA"), "it has no rows")
+    (x, weights, *given), columns = product.operands, node.x.shape[-1]
+    require(weights.constant and weights.rank == 2 and product.y.shape[-1] == columns, "no layer")
+    shifts = filter(None, (*given, bias))
+    require(all(c.constant and c.shape[-1:] == (c.size,) for c in shifts), "the bias is no vector")
+    require(is_interleaved(x), "its input is not moved anyway")
+    rows = b.transpose(b.reshape(x, (*node.x.shape[:-1], -1)), order)
+    (y,) = b.like(product, b.view(*trace(b.reshape(rows, x.shape))), weights, *given)
+    return b.reshape(b.add(y, b.reshape(bias, [-1])) if bias else y, node.y.shape)
+
+
+def _before_reshapes(b: Rewriter, x: Value) -> Value:
+    while x.made_by(*RESHAPES):
+        x = b.absorb(x, *RESHAPES).x
+    return x
