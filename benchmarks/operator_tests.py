@@ -3,6 +3,7 @@
     python benchmarks/operator_tests.py [-t TARGET]... [-k TEXT] [--sample COUNT] [--verbose]
 
 Each test that onnxruntime passes runs twice: as it is, and with all inputs but the first constant.
+The row "float tensors" has the tests of the second form whose one computed input is a float.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +36,15 @@ class Trial:
     inputs: dict[str, np.ndarray]
     expected: dict[str, np.ndarray]
     relative: float
+
+    @property
+    def forms(self) -> list[str]:
+        if "+" not in self.name:
+            return ["as it is"]
+        types = [x.dtype for x in self.inputs.values() if x.dtype.kind == "f"]
+        narrow = [dtype for dtype in types if dtype != np.float64]
+        forms = "float tensors", "float tensors, less float64"
+        return ["constant parameters", *compress(forms, (types, narrow))]
 
 
 def agrees(trial: Trial, outputs: dict[str, np.ndarray]) -> bool:
@@ -123,15 +134,15 @@ def main() -> None:
     arguments = parser.parse_args()
     counts: dict[tuple[str, str], Counter[str]] = {}
     for trial in trials(arguments.k, arguments.sample):
-        form = "constant parameters" if "+" in trial.name else "as it is"
         for target in arguments.target or MAIN_TARGETS:
             where, detail = outcome(trial, target)
-            counts.setdefault((target, form), Counter())[where] += 1
+            for form in trial.forms:
+                counts.setdefault((target, form), Counter())[where] += 1
             if where in FAULTS or arguments.verbose:
                 print(where, trial.name, target, detail, flush=True)
     print("| target | form | tests | on the accelerator | partly | on the host | faults |")
     print("| --- " * 7 + "|")
-    for (target, form), count in counts.items():
+    for (target, form), count in sorted(counts.items(), key=lambda row: row[0][1]):
         total, faults = count.total(), sum(count[fault] for fault in FAULTS)
         shares = (f"{count[where] / total:.1%}" for where in ("accelerator", "partly", "host"))
         print("|", " | ".join([target, form, str(total), *shares, str(faults)]), "|")

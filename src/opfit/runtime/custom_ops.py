@@ -13,6 +13,7 @@ import onnx
 from opfit.analysis.work import macs
 from opfit.errors import OpfitError
 from opfit.formats.onnx.custom_types import shape_request
+from opfit.ir.builder import rebuild
 from opfit.ir.graph import FLOAT32, OPAQUE, Graph, Node, Value
 from opfit.ir.schemas import schema, split_op
 from opfit.ir.serialize import single_node_model
@@ -35,6 +36,17 @@ class CustomOps:
         self.compared = [
             port(node, "input", index) for node in self.nodes for index in _computed_inputs(node)
         ]
+
+    def cut_from(self, stage: Graph) -> Graph:
+        """A stage in which the stand-ins are inputs."""
+        nodes = set(stage.nodes).intersection(self.nodes)
+        ports = {port(n, "output", i): y for n in nodes for i, y in enumerate(n.outputs)}
+        if not ports:
+            return stage
+        opened = Graph(
+            {**stage.inputs, **dict(sorted(ports.items()))}, stage.outputs, stage.domains
+        )
+        return rebuild(opened, lambda *_: None, {y: self.fed[n].twin() for n, y in ports.items()})
 
     def cut(self, graph: onnx.GraphProto) -> None:
         """Edit the original or a stage."""
