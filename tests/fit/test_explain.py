@@ -41,7 +41,7 @@ def test_only_a_shape_that_depends_on_the_data_is_said_to(tmp_path):
     model.graph.node[1].CopyFrom(onnx.parser.parse_node(scaler))
     model.graph.output[0].ClearField("type")
     model.opset_import.add(domain="ai.onnx.ml", version=3)
-    (group,) = opfit.fit(model, "sima", tmp_path / "out").host_nodes
+    (group,) = opfit.fit(model, "sima", tmp_path / "out", skip=["scaler-as-affine"]).host_nodes
     assert "depends on the data" not in group.reason
 
 

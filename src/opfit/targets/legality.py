@@ -12,6 +12,7 @@ from msgspec import Struct
 from opfit.analysis.bounds import bounds
 from opfit.analysis.idioms import NO_ROLE, IdiomRole, idiom_roles
 from opfit.errors import OpfitError, suggest
+from opfit.formats.onnx.custom_types import shape_request
 from opfit.ir.graph import INT64, Graph, Node
 from opfit.ir.schemas import schema
 from opfit.ir.shape_inference import frozen
@@ -202,6 +203,8 @@ class LegalityChecker:
         code = "custom_operator" if is_custom else "unlisted_operator"
         violation = Violation(code, None, rule, op, "unsupported", self._page, "documented")
         notes = (_QUANTIZE_STATICALLY,) if op in _DYNAMIC_QUANTIZATION else ()
+        if request := shape_request(node):
+            notes = (" ".join(request),)
         return Assessment("unsupported", (violation,), notes)
 
     def _unmatched(self, op: str, keys: Iterable[str], verdict: Verdict) -> Violation:

@@ -54,9 +54,10 @@ def is_interleaved(x: Value) -> bool:
 
 
 def is_shuffled(x: Value) -> bool:
-    """Whether the cells of some axis are stored out of order, as those of windows are."""
-    atoms = sorted(atoms_of(stored_layout(x)), key=lambda atom: atom.axis)
-    return any(a.axis == b.axis and a.inner < b.inner for a, b in itertools.pairwise(atoms))
+    """Whether some axis is stored out of order or in parts, as those of windows are."""
+    atoms = atoms_of(stored_layout(x))
+    joints = sum(a.axis == b.axis and a.inner > b.inner for a, b in itertools.pairwise(atoms))
+    return len(atoms) - joints > len({atom.axis for atom in atoms})
 
 
 def plain_layout(shape: Sequence[int]) -> Layout:
