@@ -126,8 +126,8 @@ def test_weight_rounding_is_compensated_where_inputs_correlate(fit):
 
 def test_a_mask_fill_is_derived_from_the_logits(fit):
     model, feeds = named(ATTENTION, w=normal(16, 16) / 16)
-    samples = like(feeds)
-    samples["mask"] = np.float32(np.arange(8) < np.arange(16)[:, None, None, None] % 7 + 2)
+    samples = like(feeds, 64)
+    samples["mask"] = np.float32(np.arange(8) < np.arange(64)[:, None, None, None] % 7 + 2)
     fitted = fit(model, samples, "snpe-htp", inputs={k: x[0] for k, x in samples.items()})
     stage = fitted.stage()
     factors = (stored(stage, node, 1) for node in stage.graph.node if node.op_type == "Mul")
@@ -237,7 +237,7 @@ def test_own_error_points_at_the_layer_and_accumulated_error_follows_it(fit):
 
 def test_precisions_meet_only_at_conversions(fit):
     model, feeds = named(CNN)
-    stage = fit(model, like(feeds), "synap", min_sqnr=46).stage()
+    stage = fit(model, like(feeds, 64), "synap", min_sqnr=32).stage()
     types = {
         node.name: {
             constants(stage)[producers(stage)[name].input[2]].dtype.name

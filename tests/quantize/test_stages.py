@@ -150,9 +150,9 @@ def test_indices_are_judged_by_the_scores_before_them(tmp_path):
 
 def test_the_users_metric_and_top1_are_reported(tmp_path):
     def largest_error(reference, quantized):
-        return np.abs(reference["y"] - quantized["y"]).max()
+        return np.abs(reference["logits"] - quantized["logits"]).max()
 
-    model, feeds = named(CNN)
+    model, feeds = named(CNN.replace(" y = ", " logits = "))
     fitted = Fitted(model, like(feeds), "sima", tmp_path / "out", metric=largest_error)
     expected, actual = fitted.outputs({"x": fitted.samples["x"][CERTIFYING]})
     assert fitted.report.metric == pytest.approx(np.abs(expected - actual).max(axis=(1, 2)).mean())

@@ -8,9 +8,13 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from opfit.evaluate.measures import Runs, Task, TopOne
 from opfit.evaluate.metrics import cosine, decibels
+from opfit.evaluate.outputs import readout_of
+from opfit.evaluate.padding import Padding
 from opfit.evaluate.readout import FILLS, WHOLE, Powers, Readout
-from opfit.ir.graph import Array
+from opfit.evaluate.tasks import find_task
+from opfit.ir.graph import Array, Graph, Value
 from opfit.results.quantization import OutputAccuracy
 from opfit.results.verification import EXACT_DB
 
@@ -63,8 +67,10 @@ class Evaluator:
         references: Sequence[Tensors],
         is_stream: bool = False,
         basis: Basis = "samples",
+        task: Task | None = None,
     ) -> None:
-        self.feeds, self._readouts, self._references = feeds, readouts, references
+        self.task = task
+        self.feeds, self._readouts, self.references = feeds, readouts, references
         self._is_stream, self._basis = is_stream, basis
         self._loudness = np.array([_loudness(each) for each in feeds])
         self._means, self._usual = {}, {}
@@ -72,6 +78,13 @@ class Evaluator:
             exact = self._powers(name, references)
             self._means[name] = exact.total.sum(0) / np.maximum(exact.size.sum(0), 1)
             self._usual[name] = exact.signal(self._means[name]).mean(0)
+
+    def on(self, feeds: Sequence[Tensors], references: Sequence[Tensors]) -> Evaluator:
+        """One that reads the outputs in the same way, on other samples."""
+        return Evaluator(self._readouts, feeds, references, self._is_stream, self._basis, self.task)
+
+    def runs(self, results: Sequence[Tensors]) -> Runs:
+        return Runs(self.feeds, self.references, results)
 
     def estimates(self, results: Sequence[Tensors]) -> dict[str, dict[str, Estimate]]:
         """For each output, by part. A part that never varies proves nothing, and is left out."""
@@ -85,12 +98,12 @@ class Evaluator:
             low, high = min(estimate.interval for estimate in parts.values())
             reference, result = (
                 np.nan_to_num(np.stack([each[name] for each in side]), posinf=0, neginf=0)
-                for side in (self._references, results)
+                for side in (self.references, results)
             )
             top1 = None
-            if sum(size > 1 for size in reference.shape[2:]) == 1:
-                best = [x.reshape(*x.shape[:2], -1).argmax(axis=2) for x in (reference, result)]
-                top1 = float(np.mean(best[0] == best[1]))
+            if isinstance(self.task, TopOne) and name in self.task.outputs:
+                agreement = self.task.agreement(self.runs(results))
+                top1 = agreement.measured if agreement else None
             similarity = float(np.nan_to_num(cosine(reference, result)))
             lows = {label: each.interval[0] for label, each in parts.items() if label != WHOLE}
             found.append(
@@ -98,19 +111,20 @@ class Evaluator:
             )
         return found
 
-    def relative_noise(self, name: str, feeds: Tensors, reference: Array, result: Array) -> float:
-        """Of any one sample: the error of its worst part, as a share of that part's signal."""
-        powers = self._readouts[name].powers(reference, result, feeds)
+    def error_weights(self, name: str, feeds: Tensors, reference: Array) -> Array:
+        """For any one sample: the factors that make the squared errors of a part add up to their
+        share of its signal."""
+        readout = self._readouts[name]
+        powers = readout.powers(reference, reference, feeds)
         signal = np.where(powers.size >= _THICK_PART, self._signal(name, powers), self._usual[name])
-        varies = self._usual[name] > 0
-        shares = np.nan_to_num(powers.noise[varies] / signal[varies], nan=1e30, posinf=1e30)
-        return float(shares.max(initial=0))
+        weights = np.where(self._usual[name] > 0, signal, np.inf) ** -0.5
+        return readout.spread(weights, reference, feeds)
 
     def _powers(self, name: str, results: Sequence[Tensors]) -> Powers:
         """Each field as [samples, parts]."""
         measure = self._readouts[name].powers
         each = (
-            measure(a[name], b[name], x) for a, b, x in zip(self._references, results, self.feeds)
+            measure(a[name], b[name], x) for a, b, x in zip(self.references, results, self.feeds)
         )
         return Powers(*map(np.array, zip(*each)))
 
@@ -154,6 +168,24 @@ class Evaluator:
             if self._basis == "probes" and signal.all() and np.isfinite(noise).all():
                 found = Estimate(decibels(1, float(np.median(noise / signal))))
             yield part.label, found if self._basis == "samples" else Estimate(found.sqnr)
+
+
+def evaluator_for(
+    graph: Graph,
+    watched: Mapping[str, Value],
+    feeds: Sequence[Tensors],
+    references: Sequence[Tensors],
+    padding: Mapping[str, Padding],
+    is_stream: bool = False,
+    basis: Basis = "samples",
+) -> Evaluator:
+    """One that learns from these float outputs how to read them, and what the task is."""
+    readouts = {
+        name: readout_of(value, [each[name] for each in references], feeds, padding.get(name))
+        for name, value in watched.items()
+    }
+    task = None if basis == "probes" else find_task(graph, watched, references, padding)
+    return Evaluator(readouts, feeds, references, is_stream, basis, task)
 
 
 def _loudness(feeds: Tensors) -> float:

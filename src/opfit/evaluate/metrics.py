@@ -20,7 +20,7 @@ def decibels(signal: float, noise: float) -> float:
 
 def sqnr(reference: Array, candidate: Array) -> float:
     """The signal-to-noise ratio in dB."""
-    return decibels(_power(reference), _power(difference(reference, candidate)))
+    return decibels(power(reference), power(difference(reference, candidate)))
 
 
 def difference(reference: Array, candidate: Array) -> Array:
@@ -33,11 +33,11 @@ def difference(reference: Array, candidate: Array) -> Array:
 def cosine(reference: Array, candidate: Array) -> float:
     """1 for arrays that point the same way, and for two of nothing but zeros."""
     a, b = (np.asarray(array, np.float64).ravel() for array in (reference, candidate))
-    norms = math.sqrt(_power(a)) * math.sqrt(_power(b))
+    norms = math.sqrt(power(a)) * math.sqrt(power(b))
     return _dot(a, b) / norms if norms else float(np.array_equal(a, b))
 
 
-def _power(array: Array) -> float:
+def power(array: Array) -> float:
     return _dot(np.ravel(array), np.ravel(array))
 
 

@@ -86,12 +86,8 @@ class Readout:
         return cls([*parts, *fills], offset, least_fill, hints.padding if hints else None)
 
     def powers(self, reference: Array, candidate: Array, feeds: Mapping[str, Array]) -> Powers:
-        read = np.isfinite(reference)
-        if self.padding:
-            read = read & self.padding.real(feeds, reference.ndim)
+        read, is_fill = self._read_and_fills(reference, feeds)
         error = difference(reference, candidate)
-        is_fill = read & (np.abs(reference) >= self.least_fill)
-        read = read & ~is_fill
         centred, noise = np.where(read, reference - self.offset, 0), np.where(read, error, 0)
         by_axis: dict[int | None, Array] = {}
         rows = []
@@ -105,6 +101,25 @@ class Readout:
                 by_axis[part.axis] = np.array([count, total, squares, _power(noise, part.axis)])
             rows.append(by_axis[part.axis][:, ... if part.indices is None else part.indices].sum(1))
         return Powers(*np.array(rows, np.float64).T)
+
+    def spread(self, weights: Array, reference: Array, feeds: Mapping[str, Array]) -> Array:
+        """From a weight for each part, that of each element's error."""
+        read, is_fill = self._read_and_fills(reference, feeds)
+        found = np.zeros(reference.shape, np.float32)
+        for part, weight in zip(self.parts, weights):
+            if part.label == FILLS:
+                found[is_fill] = weight / np.abs(reference[is_fill])
+            else:
+                index = ... if part.axis is None else (*[slice(None)] * part.axis, part.indices)
+                found[index] = np.maximum(found[index], read[index] * weight)
+        return found
+
+    def _read_and_fills(self, reference: Array, feeds: Mapping[str, Array]) -> tuple[Array, Array]:
+        read = np.isfinite(reference)
+        if self.padding:
+            read = read & self.padding.real(feeds, reference.ndim)
+        is_fill = read & (np.abs(reference) >= self.least_fill)
+        return np.asarray(read & ~is_fill), np.asarray(is_fill)
 
 
 def _axes(stacked: Array) -> list[int]:

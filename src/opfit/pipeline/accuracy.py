@@ -5,19 +5,30 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
+
+import msgspec
 
 from opfit.analysis.work import macs
 from opfit.evaluate.outputs import light_tail
 from opfit.evaluate.state import States
 from opfit.ir.graph import Graph
 from opfit.pipeline.driver import Compiled, Job, Retry
+from opfit.pipeline.estimate import estimate
+from opfit.pipeline.passes import EQUALIZATION
+from opfit.pipeline.placement import place
 from opfit.quantize.config import Tensors
 from opfit.quantize.narrow_floats import measure_unquantized, overflowing
 from opfit.results.quantization import Quantization
+from opfit.samples.splitting import MOST_CERTIFYING
 from opfit.session import RunError
+from opfit.shell import quote
 from opfit.verify.outputs import has_nan
 from opfit.verify.probes import plain_probes
 from opfit.verify.verifier import Verifier
+
+if TYPE_CHECKING:
+    from opfit.quantize.driver import Quantized
 
 _UNQUANTIZED_SAMPLES = 4
 _MOST_MARGIN_DB = 4
@@ -30,7 +41,10 @@ def with_accuracy(job: Job, compiled: Compiled, verifier: Verifier | None) -> Co
     if config:
         from opfit.quantize.driver import quantize  # Late: a float run never loads the quantizer.
 
-        return replace(compiled, quantized=quantize(stages, compiled.files, config))
+        quantized = quantize(stages, compiled.files, config)
+        added = _added_milliseconds(compiled, quantized)
+        report = msgspec.structs.replace(quantized.report, added_milliseconds=added)
+        return replace(compiled, quantized=replace(quantized, report=report))
     assert verifier and job.unquantized
     if not (steps := _sound_steps(verifier)):
         return compiled
@@ -73,9 +87,58 @@ def more_accurately(
         return None
     # The search was too hopeful. It starts afresh with more margin, and other samples certify it.
     shortfall = config.min_sqnr - min(output.sqnr for output in report.outputs)
-    margin = config.extra_margin + min(shortfall, _MOST_MARGIN_DB) + 1
+    margin = config.extra_margin + min(max(shortfall, 1), _MOST_MARGIN_DB) + 1
     config = replace(config, fold=config.fold + 1, extra_margin=margin)
     return replace(retry, context=replace(context, quantization=config))
+
+
+def under_the_floor(report: Quantization, is_quantized: bool) -> tuple[str, str]:
+    """The cause of the failure, and the next step."""
+    count, task = report.held_out_samples, report.task
+    inputs = (
+        "generated inputs" if report.on_probes else f"{count} held-out sample{'s' * (count > 1)}"
+    )
+    worst = min(report.outputs, key=lambda output: output.sqnr)
+    if worst.passed and task is None:
+        return (
+            f"Nothing was found in {inputs} to agree on.",
+            "Give samples that the model finds something in.",
+        )
+    if worst.passed and task and task.floor is not None:
+        cause = (
+            f"The measure, {task.name}, is {task.agreement:.3g} and at least {task.at_least:.3g}"
+        )
+        floor, option, may_pass = f"{task.floor:g}", "--min-agreement", task.agreement >= task.floor
+    else:
+        low, high = worst.interval
+        reach = " to ".join(dict.fromkeys((f"{low:.1f}", f"{high:.1f}")))
+        cause, floor = f"Output {worst.name!r} reaches {reach} dB", f"{report.min_sqnr:g} dB"
+        option, may_pass = "--min-sqnr", (low + high) / 2 >= report.min_sqnr
+    cause += f" in {report.precision} on {inputs}"
+    if may_pass and count < MOST_CERTIFYING:
+        samples = "--calibration" if report.calibration_samples else "--inputs"
+        return (
+            f"{cause}: too few to be sure of the floor of {floor}.",
+            f"Run again with more {samples} samples.",
+        )
+    remedies = [f"--host {quote(layer.name)}" for layer in report.blamed[:1]]
+    remedies += ["real --inputs"] * report.on_probes + ["--calibration"] * (not is_quantized)
+    return (
+        f"{cause}, under the floor of {floor}.",
+        f"Run again with {', or '.join([*remedies, f'a lower {option}'])}.",
+    )
+
+
+def _added_milliseconds(compiled: Compiled, quantized: Quantized) -> float | None:
+    context, steps = compiled.context, compiled.build.steps
+    checker = context.target.checker
+    plain = next((step.given for step in steps if step.run in EQUALIZATION and step.changed), None)
+    stages = compiled.placed.stages
+    before = estimate(place(plain, context).stages if plain else stages, checker, records=False)
+    after = estimate(stages, checker, records=False, promoted=quantized.promoted)
+    if before and after and after.basis == "fitted":
+        return max(after.milliseconds - before.milliseconds, 0)
+    return None
 
 
 def _sound_steps(verifier: Verifier) -> Sequence[tuple[Tensors, Tensors]]:

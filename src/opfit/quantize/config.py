@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, TypeAlias, TypeVar, cast, get_args
 
 from opfit.errors import OpfitError, suggest
 from opfit.evaluate.state import States
@@ -22,7 +22,9 @@ Metric: TypeAlias = Callable[[Tensors, Tensors], float]
 """The user's own measure of one sample, from the float outputs and the quantized ones."""
 RangeMethod: TypeAlias = Literal["mse", "minmax", "percentile"]
 
+_T = TypeVar("_T")
 _STEERING_PROBES = 3
+_USUAL_DOUBT_DB = 2.0
 GPTQ, CORRECT_BIAS = "compensate-rounding", "correct-bias"
 ROUNDING_STEPS = {
     GPTQ: "Each weight's rounding error is moved onto others (GPTQ).",
@@ -69,6 +71,21 @@ class QuantizationConfig:
     def has_next_fold(self) -> bool:
         samples = self.samples if self.scheme.needs_calibration else None
         return samples is not None and self.fold + 1 < fold_count(samples)
+
+    @property
+    def noise_budget(self) -> float:
+        """The share of the signal that noise may have, for the floor to be met with confidence."""
+        return float(10 ** (-(self.min_sqnr + _USUAL_DOUBT_DB + self.extra_margin) / 10))
+
+    def remembered(self, key: Hashable, measure: Callable[[], _T]) -> _T:
+        """What the float model gives on these samples. Exact passes leave it true."""
+        if key not in self._measured:
+            self._measured[key] = measure()
+        return cast(_T, self._measured[key])
+
+    @cached_property
+    def _measured(self) -> dict[Hashable, object]:
+        return {}
 
     @cached_property
     def split(self) -> Split:

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
+from msgspec.structs import replace
 
-from opfit.evaluate.state import feed_back
 from opfit.partition.stages import Stage
-from opfit.quantize.config import QuantizationConfig, Tensors
-from opfit.quantize.equalize.margins import range_margins
-from opfit.quantize.mixed_precision.tuning import Tuned, Tuner
+from opfit.quantize.certification import certify, require_measurable
+from opfit.quantize.config import QuantizationConfig
+from opfit.quantize.mixed_precision.tuning import Tuned, tune
 from opfit.quantize.qdq.export import freeze
 from opfit.quantize.qdq.stage import QuantizedStage, save_quantized
 from opfit.quantize.simulate.layer_errors import layer_errors
 from opfit.quantize.simulate.simulator import Simulator
 from opfit.quantize.warnings import blame, warnings
 from opfit.results.quantization import Quantization
-from opfit.runtime.runner import Runner
+from opfit.runtime.threads import one_blas_thread
 
 
 @dataclass(frozen=True)
@@ -31,81 +30,54 @@ class Quantized:
     is_exhausted: bool
     """Every layer that could be promoted has been."""
 
+    @property
+    def promoted(self) -> dict[str, str]:
+        """The precision of each node that has a higher one than the rest, by its output's name."""
+        return {
+            node.y.name: precision
+            for stage in self.stages.values()
+            for node, precision in stage.precisions.items()
+            if precision != self.report.precision
+        }
+
 
 def quantize(
     stages: Sequence[Stage], files: Sequence[Path], config: QuantizationConfig
 ) -> Quantized:
     """Write a quantized twin beside each accelerator stage's file."""
-    simulator = Simulator(stages, config)
-    margins = range_margins(simulator.graphs.values(), config.scheme, len(simulator.samples))
-    tuned = Tuner(simulator).tune(simulator.calibrate(simulator.graphs, margins))
-
-    config.progress("Writing the quantized stages", 0, 0)
-    frozen = {index: freeze(tuned.simulation, index) for index in simulator.graphs}
-    twins = {index: files[index].with_suffix(".q.onnx") for index in frozen}
-    for index, stage in frozen.items():
-        save_quantized(stage.with_rounding()[0], twins[index], config.checker.target)
-
-    config.progress("Measuring", 0, 0)
-    delivered = [twins.get(index, file) for index, file in enumerate(files)]
-    report = _certify(simulator, tuned, files, delivered)
-    return Quantized(report, twins, frozen, is_exhausted=bool(tuned.noises))
+    with one_blas_thread():
+        simulator = Simulator(stages, config)
+        require_measurable(simulator)
+        tuned = tune(simulator, simulator.calibrate())
+        config.progress("Writing the quantized stages", 0, 0)
+        frozen = {index: freeze(tuned.simulation, index) for index in simulator.graphs}
+        twins = {index: files[index].with_suffix(".q.onnx") for index in frozen}
+        for index, stage in frozen.items():
+            save_quantized(stage.with_rounding()[0], twins[index], config.checker.target)
+        report = _with_layers(certify(simulator, files, twins), tuned, config)
+    return Quantized(report, twins, frozen, tuned.is_exhausted)
 
 
-def _certify(
-    simulator: Simulator, tuned: Tuned, files: Sequence[Path], delivered: Sequence[Path]
+def measure(
+    stages: Sequence[Stage],
+    files: Sequence[Path],
+    twins: Mapping[int, Path],
+    config: QuantizationConfig,
 ) -> Quantization:
-    config, simulation = simulator.config, tuned.simulation
-    held_out = config.split.certification
-    feeds = list(simulator.stream(held_out))
-    references, results = (_run(simulator, each, feeds) for each in (files, delivered))
-    outputs = simulator.evaluator_of(feeds, references).accuracies(results, config.min_sqnr)
-    # A state is there to be fed back. What it costs shows in the other outputs, if there are any.
-    read = [output for output in outputs if output.name not in config.states] or outputs
-    passed = all(output.passed for output in read)
-    poor_states = [output.name for output in outputs if passed and not output.passed]
-    constant = sorted(simulator.watched.keys() - {output.name for output in outputs})
-    metric = None
-    if config.metric:
-        own = simulator.whole.outputs
-        sides = (
-            [{name: each[name] for name in own} for each in side] for side in (references, results)
-        )
-        metric = float(np.mean([*map(config.metric, *sides)]))
-    errors = layer_errors(simulation, held_out if config.samples else held_out[:1])
+    """Certify twins that were made some other way."""
+    return certify(Simulator(stages, config), files, twins)
+
+
+def _with_layers(report: Quantization, tuned: Tuned, config: QuantizationConfig) -> Quantization:
+    simulation, held_out = tuned.simulation, config.split.certification
+    errors = layer_errors(simulation, held_out if config.samples else held_out[:1], tuned.shares)
     weights, activations = simulation.narrow_shares()
-    return Quantization(
-        passed=passed,
-        precision=config.checker.precision,
-        min_sqnr=config.min_sqnr,
-        calibration_samples=len(config.split.calibration),
-        held_out_samples=len(held_out),
-        outputs=tuple(outputs),
-        metric=metric,
+    return replace(
+        report,
         layers=tuple(errors.values()),
         raised=tuple(error for layer, error in errors.items() if simulation.level(layer)),
-        blamed=() if passed else tuple(blame(tuned)),
+        blamed=tuple(blame(tuned)) if tuned.is_exhausted and not report.passed else (),
         weights_8bit_share=weights,
         activations_8bit_share=activations,
-        notes=(
-            *(f"{name!r} was not measured: no held-out sample varied it." for name in constant),
-            *(
-                f"State {name!r} misses the floor, though the outputs meet it."
-                for name in poor_states
-            ),
-            *warnings(simulation, errors),
-        ),
-        on_probes=not config.samples,
-        streamed_steps=len(feeds) * bool(config.states),
+        notes=(*report.notes, *warnings(simulation, errors)),
     )
-
-
-def _run(
-    simulator: Simulator, files: Sequence[Path], feeds: Sequence[Tensors]
-) -> Sequence[Tensors]:
-    runner, states = Runner(simulator.whole), simulator.config.states
-    wanted = {**simulator.whole.outputs, **simulator.watched}
-    if not states:
-        return runner.run(files, feeds, wanted)
-    with runner.chain(files, wanted) as run:
-        return [outputs for _, outputs in feed_back(run, feeds, states)]

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from opfit.evaluate.evaluator import Evaluator, basis_of
-from opfit.evaluate.outputs import is_measurable, readout_of, watched_tensors
+from opfit.evaluate.evaluator import basis_of, evaluator_for
+from opfit.evaluate.outputs import is_measurable, watched_tensors
 from opfit.evaluate.padding import Padding, find_padding
 from opfit.formats.onnx.source import Source, open_model
 from opfit.ir.builder import Builder
@@ -54,12 +54,9 @@ def measure_unquantized(
     results = runner.run(rounded, feeds, watched)
 
     def accuracies(padding: Mapping[str, Padding]) -> list[OutputAccuracy]:
-        readouts = {
-            name: readout_of(value, [each[name] for each in references], feeds, padding.get(name))
-            for name, value in watched.items()
-        }
         basis = basis_of(0 if on_probes else len(feeds))
-        return Evaluator(readouts, feeds, references, basis=basis).accuracies(results, floor)
+        evaluator = evaluator_for(whole, watched, feeds, references, padding, basis=basis)
+        return evaluator.accuracies(results, floor)
 
     outputs = accuracies({})
     if not all(output.passed for output in outputs):  # Finding the padding takes more runs.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -19,15 +18,9 @@ _NAMES_SHOWN = 3
 
 def blame(tuned: Tuned) -> list[Blame]:
     """The layers behind the error that remains, the worst first."""
-    simulation = tuned.simulation
-    noises: dict[Layer, float] = defaultdict(float)
-    for rounding, noise in tuned.noises.items():
-        # Promoting a layer does nothing for a tensor that the layer at its other end rounds.
-        noises[min(rounding.layers or [rounding.layer], key=simulation.level)] += noise
-    total = sum(noises.values())
-    blamed = []
-    for layer in sorted(noises, key=noises.__getitem__, reverse=True)[:_MAX_BLAMED]:
-        if total and (share := noises[layer] / total) >= _LEAST_BLAME:
+    simulation, shares, blamed = tuned.simulation, tuned.shares, []
+    for layer in sorted(shares, key=shares.__getitem__, reverse=True)[:_MAX_BLAMED]:
+        if (share := shares[layer]) >= _LEAST_BLAME:
             own, *higher = (each.name for each in simulation.precisions[simulation.level(layer) :])
             reason = (
                 f"The target does not take it in {' or '.join(higher)}."

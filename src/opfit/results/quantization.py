@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from msgspec import Struct
+from msgspec import Struct, field
+
+from opfit.results.display import Summarized
 
 DEFAULT_SQNR = 20.0
 
@@ -17,17 +19,44 @@ class OutputAccuracy(Struct, frozen=True):
     """Where the ratio of the worst part lies, with 95% confidence."""
     cosine: float
     top1: float | None
-    """How often the largest class is the same, for an output of the shape [batch, classes]."""
+    """How often the largest class is the same, for a classifier's output."""
     passed: bool
     parts: dict[str, float] = {}
     """The lower end for each part that has a range of its own, by its place."""
+
+
+class Pair(Struct, frozen=True):
+    exact: float = field(name="float")
+    quantized: float = field(name="quantized")
+
+
+class TaskMeasure(Struct, frozen=True):
+    """How far the answers agree with the float model's, where 1 is fully."""
+
+    name: str
+    """top-1, decisions, matched detections, mask overlap, embedding cosine, perplexity (that of
+    the float model over the quantized one's) or metric (the user's own)."""
+    outputs: tuple[str, ...]
+    agreement: float
+    at_least: float
+    """On other samples like these, with 95% confidence. The floor applies to this."""
+    floor: float | None = None
+    neighbours: float | None = None
+    """For embeddings: the share of each sample's five nearest that stay among them."""
+    accuracy: Pair | None = None
+    """The share of answers that equal the labels."""
+    perplexity: Pair | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.floor is None or self.at_least >= self.floor
 
 
 class LayerError(Struct, frozen=True):
     """A node, with those that the device fuses into it."""
 
     name: str
-    """The user's node that it came from."""
+    """The user's node that it came from, with a number after # if other layers did too."""
     op: str
     stage: int
     tensor: str
@@ -38,6 +67,10 @@ class LayerError(Struct, frozen=True):
     accumulated_sqnr: float
     """With the error of all the layers before it."""
     macs: int
+    nodes: tuple[str, ...] = ()
+    """The user's nodes in it."""
+    share: float | None = None
+    """Of the error at the outputs, to first order."""
 
 
 class Blame(Struct, frozen=True):
@@ -52,11 +85,12 @@ class Blame(Struct, frozen=True):
     """Why it was not promoted further."""
 
 
-class Quantization(Struct, frozen=True):
+class Quantization(Summarized, frozen=True):
     passed: bool
-    """Every output reaches `min_sqnr`."""
+    """Every output reaches `min_sqnr`, and the task's measure its own floor."""
     precision: str
     min_sqnr: float
+    """-200 where only the task's measure has a floor."""
     calibration_samples: int
     held_out_samples: int
     """Those that the figures are of. They took no part in any choice."""
@@ -79,6 +113,9 @@ class Quantization(Struct, frozen=True):
     """There were no samples, so the held-out inputs are generated ones."""
     streamed_steps: int = 0
     """For a model with state: over how many steps it was fed back."""
+    task: TaskMeasure | None = None
+    added_milliseconds: float | None = None
+    """What promotions and added operators cost, by the estimate for the device."""
 
 
 class DumpedTensor(Struct, frozen=True):

@@ -10,8 +10,8 @@ import numpy as np
 
 from opfit.ir.graph import FLOAT32, Array, Value
 from opfit.quantize.calibrate.observers import Hessian
-from opfit.quantize.calibrate.ranges import RangeMargin, Ranges, Roles
-from opfit.quantize.config import CORRECT_BIAS, GPTQ, QuantizationConfig, Tensors
+from opfit.quantize.calibrate.ranges import Ranges, Roles
+from opfit.quantize.config import CORRECT_BIAS, GPTQ, QuantizationConfig
 from opfit.quantize.qdq.encoding import Encoding, dtype_for, encode_constant, encode_range
 from opfit.quantize.qdq.imported import encoding_of, imported_encoding
 from opfit.quantize.simulate.layers import Layer
@@ -40,61 +40,46 @@ class Calibration:
         self,
         network: Network,
         config: QuantizationConfig,
-        margins: Mapping[str, RangeMargin],
         roles: Roles,
     ) -> None:
         self.network = network
         self.widened: set[tuple[Layer, str]] = set()
         """The layers, with their precisions, whose weight scale had to grow for the bias to fit."""
         self._skip = config.skip
-        self.ranges = Ranges(network, config.ranges, margins, roles)
-        self._narrowings: dict[Value, float] = {}
+        self.ranges = Ranges(network, config, roles)
+
         self._hessians: dict[Layer, Hessian] = {}
+        self._compensated: dict[tuple[Layer, Format, bytes], Array] = {}
         self._encodings: dict[Value, dict[Format, Encoding]] = defaultdict(dict)
         self._stored: dict[Layer, dict[str, dict[Value, Stored]]] = defaultdict(dict)
 
-    def observe(self, feeds: Tensors) -> None:
-        self.network.run(feeds, self._observe)
-
-    def _observe(self, layer: Layer, inputs: list[Array]) -> list[Array]:
-        outputs = self.network.exact(layer, inputs)
-        self.ranges.add(layer, inputs, outputs)
-        if (form := layer.linear) and form.has_patches:
+    def observe(self, layer: Layer, tensors: Mapping[Value, Array]) -> None:
+        self.ranges.add(layer, tensors)
+        if (form := layer.linear) and form.has_patches and not form.weight.producer:
             if layer not in self._hessians:
                 self._hessians[layer] = Hessian(form)
-            self._hessians[layer].add(inputs[0])
-        return outputs
+            self._hessians[layer].add(tensors[form.x])
 
     def encoding(self, value: Value, scheme: Scheme | None) -> Encoding | None:
         """How a tensor that is computed at run time is rounded, if at all."""
         if value not in self.network.sources:
             return None
         source = self.network.sources[value][1]
+        source = self.network.tied[source][1] if source in self.network.tied else source
         if scheme is None:
             return self.network.imported.get(source)
         known, form = self._encodings[source], scheme.activations
         if form not in known:
-            narrowing = self._narrowings.get(source, 1) if form.bits == 8 else 1
-            known[form] = self.encode(source, scheme, narrowing)
+            known[form] = self._encode(source, scheme)
         return known[form]
 
-    def encode(self, source: Value, scheme: Scheme, narrowing: float) -> Encoding:
-        """The encoding for a range whose further end is moved in by a factor."""
+    def _encode(self, source: Value, scheme: Scheme) -> Encoding:
         form = scheme.activations
         if source in self.network.imported or form.is_float:
             return self.network.imported.get(source) or Encoding(dtype_for(form))
         if fixed := scheme.output_ranges.get(self.network.sources[source][0].op):
             return encode_range(form, *fixed)
-        low, high = self.ranges.choose(source, form.bits)
-        limit = max(-low, high) * narrowing
-        return encode_range(form, max(low, -limit), min(high, limit))
-
-    def narrow(self, source: Value, factor: float) -> None:
-        self._narrowings[source] = factor
-        self._encodings.pop(source, None)
-        for layer in self.network.layers:  # Weights and biases may follow the scales beside them.
-            if layer.linear and source in (self.network.sources[layer.linear.x][1], *layer.outputs):
-                self._stored.pop(layer, None)
+        return encode_range(form, *self.ranges.choose(source, form.bits))
 
     def stored(self, layer: Layer, precision: PrecisionLevel) -> dict[Value, Stored]:
         """The layer's constants, rounded."""
@@ -154,9 +139,11 @@ class Calibration:
             hessian = None
         corrects = bool(form.bias) and CORRECT_BIAS not in self._skip
         if hessian and format_.type in _COARSE and GPTQ not in self._skip:
-            rounded = gptq(
-                form, weights, encoding, hessian, centred=corrects and not encoding.is_float
-            )
+            key = (layer, format_, encoding.scale.tobytes())  # Two precisions may share weights.
+            if key not in self._compensated:
+                centred = corrects and not encoding.is_float
+                self._compensated[key] = gptq(form, weights, encoding, hessian, centred)
+            rounded = self._compensated[key]
         else:
             rounded = encoding.rounded(weights)
         found = {form.weight: Stored(rounded, encoding)}

@@ -12,7 +12,13 @@ from opfit.quantize.weights.linear import Linear
 
 _DROPPED_BITS = 17
 _BINS = 2 ** (32 - _DROPPED_BITS)
-_DOUBT_POWER = 8
+_OCTAVES, _CLIPPABLE, _LEAST_WITNESSES = 512, 8, 4
+_IMPORTANCES = (0.02, 1)
+_COHERENCE = 0.05
+"""The share of a channel's rounding error that is the same at all its positions."""
+
+_CLIP_ODDS = 12 * 255**2 * 10
+_DOUBT_POWER = 4
 _MAX_BLOCK = 1536
 _PLACES_PER_SAMPLE = 256
 _ROWS_PER_PRODUCT = 512
@@ -47,34 +53,84 @@ def _centres() -> Array:
     return centres.view(FLOAT32)
 
 
+class Importance:
+    """How much an error matters in a value of each size, relative to the average value."""
+
+    def __init__(self) -> None:
+        self._counts, self._squares, self._samples = np.zeros((3, _OCTAVES))
+
+    def add(self, x: Array, gradient: Array) -> None:
+        """Only the largest values can be clipped, so only they are sorted into octaves."""
+        x, squares = x.ravel(), np.square(gradient).ravel()
+        sizes = np.abs(x)
+        large = np.flatnonzero(sizes > sizes.max(initial=0) / _CLIPPABLE)
+        octaves = _octaves(x[large])
+        counts = np.bincount(octaves, minlength=_OCTAVES)
+        if 0 < (mean := squares.mean()) < math.inf:
+            self._squares += np.bincount(octaves, squares[large], _OCTAVES) / mean
+            self._counts += counts
+            self._samples += counts > 0
+
+    def of(self, values: Array) -> Array:
+        """Values of a size that few samples had count fully, unless the next smaller do not."""
+        is_known = self._samples >= _LEAST_WITNESSES
+        found = np.where(is_known, self._squares / np.maximum(self._counts, 1), 1)
+        found[1:] = np.where(is_known[1:], found[1:], found[:-1])
+        return np.asarray(found[_octaves(values)].clip(*_IMPORTANCES))
+
+
+def _octaves(x: Array) -> Array:
+    return np.asarray(x.astype(FLOAT32, copy=False).view(np.uint32) >> 23)
+
+
 class Channels:
-    """How large each channel is."""
+    """How large each channel is, and how much noise in it matters."""
 
     def __init__(self, axis: int, size: int) -> None:
         self.energy = np.zeros(size)
         """The mean square."""
-        self._reach, self._usual_reach = np.zeros((2, size)), np.zeros((2, size))
-        self._axis, self._samples = axis, 0
+        self.importance = np.zeros(size)
+        """What noise of unit variance in each element adds to the outputs' relative noise."""
+        self._seen, self._sum, self._squares = np.zeros((3, 2, size))
+        """Of each sample's extremes, below zero and above it."""
+        self._axis, self._samples, self._gradients, self._values = axis, 0, 0, 0
 
     def add(self, x: Array) -> None:
-        others = tuple(axis for axis in range(x.ndim) if axis != self._axis)
+        x, others = by_channel(x, self._axis), (0, 2)
         self._samples += 1
         with np.errstate(over="ignore", invalid="ignore"):
             reach = np.array([-x.min(others, initial=0), x.max(others, initial=0)])
-            self._reach = np.maximum(self._reach, reach)
-            self._usual_reach += (reach - self._usual_reach) / self._samples
-            self.energy += (np.square(x).mean(others) - self.energy) / self._samples
+            self._seen = np.maximum(self._seen, reach)
+            self._sum += reach
+            self._squares += np.square(reach, dtype=np.float64)
+            self._values += x.size // x.shape[1]
+            energy = channel_dots(x, x, 1) * (x.shape[1] / x.size)
+            self.energy += (energy - self.energy) / self._samples
+
+    def weigh(self, gradient: Array) -> None:
+        together = np.square(channel_sums(gradient, self._axis))
+        found = channel_dots(gradient, gradient, self._axis) + _COHERENCE * together
+        self._gradients += 1
+        self.importance += (np.nan_to_num(found, posinf=0) - self.importance) / self._gradients
 
     @property
     def reach(self) -> Array:
         """How far below zero and above it to allow for: [2, channels].
 
-        A channel that few samples woke may go as far as any but the outliers.
+        That is where clipping would cost as much as rounding, if the tail is exponential and the
+        samples' extremes show how fast it falls.
         """
-        steadiness = self._usual_reach.sum(axis=0) / (self._reach.sum(axis=0) + 1e-30)
-        furthest = np.quantile(self._reach, 0.99, axis=1, keepdims=True)
-        margin: Array = furthest * (1 - steadiness) ** _DOUBT_POWER
-        return margin.clip(min=self._reach)
+        mean = self._sum / self._samples
+        decay = np.sqrt(np.maximum(self._squares / self._samples - mean**2, 0))
+        odds = _CLIP_ODDS * decay / (self._values * self._seen.sum(axis=0) + 1e-30)
+        return np.asarray(self._seen + decay * np.log(np.maximum(odds, 1)))
+
+    @property
+    def wary_reach(self) -> Array:
+        """A channel that few samples woke may go as far as any but the outliers."""
+        steadiness = self._sum.sum(axis=0) / self._samples / (self._seen.sum(axis=0) + 1e-30)
+        furthest = np.quantile(self._seen, 0.99, axis=1, keepdims=True)
+        return np.asarray(np.maximum(furthest * (1 - steadiness) ** _DOUBT_POWER, self.reach))
 
 
 class Hessian:
@@ -134,3 +190,19 @@ class Hessian:
     @property
     def second(self) -> Array:
         return self._products / np.float64(self.rows)
+
+
+def by_channel(x: Array, axis: int) -> Array:
+    """As [before, channels, after]."""
+    return x.reshape(math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
+
+
+def channel_sums(x: Array, axis: int) -> Array:
+    return np.asarray(np.einsum("bca->c", by_channel(x, axis)))
+
+
+def channel_dots(a: Array, b: Array, axis: int) -> Array:
+    """The sum of the products in each channel."""
+    a, b = by_channel(a, axis), by_channel(b, axis)
+    sums: Array = np.vecdot(a, b).sum(0) if a.shape[2] > 16 else np.einsum("bca,bca->c", a, b)
+    return sums

@@ -16,18 +16,21 @@ from opfit.evaluate.outputs import light_tail
 from opfit.ir import params
 from opfit.ir.graph import FLOAT32, Array, Graph, Node, Value
 from opfit.ir.schemas import ELEMENTWISE, MOVERS, RESHAPES
-from opfit.quantize.calibrate.observers import Histogram
-from opfit.quantize.config import RangeMethod
+from opfit.quantize.calibrate.observers import Channels, Histogram, Importance
+from opfit.quantize.config import QuantizationConfig
 from opfit.quantize.equalize.channel_scales import gate_floors
+from opfit.quantize.equalize.regions import equalized_tensors
 from opfit.quantize.simulate.layers import Layer
-from opfit.quantize.simulate.network import Network
+from opfit.quantize.simulate.network import Gradients, Network
+from opfit.runtime.gradients import Tape
 
 Curve: TypeAlias = Callable[[Array], Array]
 
 _PERCENTILE_TAIL = 1e-5
 _FRACTIONS = 2 ** -np.linspace(0, 8, 129)
 _STEPS = 255
-_HEADROOM = 2.0
+_HEADROOM, _EQUALIZED_HEADROOM = 4.0, 12.0
+"""With 16 bits, rounding costs far less than one unforeseen value that is clipped."""
 _TAIL_VALUES = 32
 _CLIP_WEIGHT, _PEAK_WEIGHT = 4, 300
 """How much more an error counts if it is from clipping, which hits the features that matter. The
@@ -35,16 +38,6 @@ second is for a model that gives scores: its rare, large activations are the det
 _MAX_CURVE_NODES = 24
 _SURE_LOGIT = 5.0
 _FILL_GAP = 30  # A logit this far below the largest counts for nothing, even in 16 bits.
-
-
-class RangeMargin(NamedTuple):
-    """How far a tensor may go beyond what the samples showed."""
-
-    below: float = 1
-    above: float = 1
-    """The factors by which the ends of its range are moved out."""
-    overshoot: float = 1
-    """Other inputs will be clipped as the samples are by a range that is this much narrower."""
 
 
 class Roles(NamedTuple):
@@ -70,30 +63,41 @@ class Ranges:
     def __init__(
         self,
         network: Network,
-        method: RangeMethod,
-        margins: Mapping[str, RangeMargin],
+        config: QuantizationConfig,
         roles: Roles,
     ) -> None:
-        self._network, self._method, self._margins = network, method, margins
+        self._network, self._method = network, config.ranges
+        equalized = equalized_tensors(network.graphs.values(), config.scheme)
+        self._channels = {x: Channels(axis, x.shape[axis]) for x, axis in equalized.items()}
         self.masks = {value for value in network.sources if value.name in roles.masks}
         self._floors = {v: f for g in network.graphs.values() for v, f in gate_floors(g).items()}
         self._score_logits = {x for x in network.sources if x.name in roles.score_logits}
         self._clip_weight = _PEAK_WEIGHT if roles.score_logits else _CLIP_WEIGHT
         self._histograms: dict[Value, Histogram] = defaultdict(Histogram)
+        self._importances: dict[Value, Importance] = defaultdict(Importance)
         self._least_row_peaks: dict[Node, float] = {}
         self._chosen: dict[tuple[Value, int], tuple[float, float]] = {}
 
-    def add(self, layer: Layer, inputs: list[Array], outputs: list[Array]) -> None:
-        for value, y in zip(layer.outputs, outputs):
+    def add(self, layer: Layer, tensors: Mapping[Value, Array]) -> None:
+        for value in layer.outputs:
             if value.dtype == FLOAT32 and not layer.keeps_scale:
+                y = tensors[value]
                 if (floor := self._floors.get(value)) is not None:
                     y = np.maximum(y, floor)
+                if value in self._channels and self._method == "mse":
+                    self._channels[value].add(y)
+                    continue
+                value = self._network.tied[value][1] if value in self._network.tied else value
                 self._histograms[value].add(y[abs(y) < LEAST_FILL] if value in self.masks else y)
-        if layer.op == "Softmax" and inputs[0].size:
-            node = layer.nodes[0]
-            peaks = inputs[0].max(axis=params.axis(node))
+        if layer.op == "Softmax" and (node := layer.nodes[0]).x.size:
+            peaks = tensors[node.x].max(axis=params.axis(node))
             least = float(peaks.min(initial=math.inf, where=peaks > -LEAST_FILL))
             self._least_row_peaks[node] = min(self._least_row_peaks.get(node, least), least)
+
+    def weigh(self, layer: Layer, tape: Tape, gradients: Gradients) -> None:
+        for value, gradient in gradients.items():
+            if not layer.keeps_scale and value not in self._channels:
+                self._importances[value].add(tape[value], gradient)
 
     def with_least_fill(self, layer: Layer, constant: Array) -> Array:
         """A mask's fill would take the whole range. It only has to outweigh logits in theirs."""
@@ -115,16 +119,15 @@ class Ranges:
             and self._histograms[value].low == self._histograms[value].high
         )
 
-    def margin(self, value: Value) -> RangeMargin:
-        return self._margins.get(value.name, RangeMargin())
-
     def choose(self, value: Value, bits: int) -> tuple[float, float]:
         if (value, bits) not in self._chosen:
-            low, high = self._measured(value, bits)
-            # With 16 bits, rounding costs far less than one unforeseen value that is clipped.
-            below, above = (s if bits == 8 else s**3 for s in self.margin(value)[:2])
-            unseen = self._with_unseen_tails(value, low, high) if bits == 8 else (low, high)
-            low, high = min(low * below, unseen[0]), max(high * above, unseen[1])
+            if value in self._channels and self._method == "mse":
+                room = 1 if bits == 8 else _EQUALIZED_HEADROOM
+                below, above = self._channels[value].reach.max(axis=1) * room
+                low, high = -float(below), float(above)
+            else:
+                low, high = self._measured(value, bits)
+                low, high = self._with_unseen_tails(value, low, high) if bits == 8 else (low, high)
             if value in self.masks:
                 floor = self._softmax_floor(value, bits) if self._method == "mse" else None
                 low = min(low, 0) - self._fill if floor is None else floor
@@ -156,7 +159,10 @@ class Ranges:
         if bits > 8:
             return low, high
         ends = min(low, 0), max(high, 0)
-        return _least_error(centres, counts, *ends, self._curve(value), self._clip_weight)
+        curve, weights = self._curve(value), self._clip_weight * counts
+        if curve is None and value in self._importances and not self._score_logits:
+            weights = weights * self._importances[value].of(centres)
+        return _least_error(centres, counts, *ends, curve, weights)
 
     def _with_unseen_tails(self, value: Value, low: float, high: float) -> tuple[float, float]:
         """Few values understate a range. An end that reaches the last of them is moved out."""
@@ -175,7 +181,9 @@ class Ranges:
         """A tensor without what its readers ignore, and what its range may therefore leave out."""
         if (floor := self._floors.get(value, self._softmax_floor(value, 8))) is not None:
             return x.clip(min=floor)
-        return x.clip(min=-self._fill) if value in self.masks else self._curve(value)(x)
+        if value in self.masks:
+            return x.clip(min=-self._fill)
+        return curve(x) if (curve := self._curve(value)) else x
 
     def _past_views(self, value: Value) -> tuple[Graph, Value]:
         graph = self._network.graphs[self._network.sources[value][0].stage]
@@ -192,8 +200,8 @@ class Ranges:
         margin = math.log(2**bits * logits.shape[params.axis(reader)]) * bits / 8
         return self._least_row_peaks[reader] - margin
 
-    def _curve(self, value: Value) -> Curve:
-        """The elementwise function through which alone a tensor is read, or else the identity."""
+    def _curve(self, value: Value) -> Curve | None:
+        """The elementwise function through which alone a tensor is read."""
         graph, x = self._past_views(value)
         nodes: list[Node] = []
         known, waiting = {x}, set(graph.consumers[x])
@@ -209,7 +217,7 @@ class Ranges:
                 return lambda points: run(nodes, {x: points.reshape(shape)})[nodes[-1].y].ravel()
             known.add(node.y)
             waiting.update(graph.consumers[node.y])
-        return lambda points: points
+        return None
 
 
 def _tail_allowance(descending: Array, counts: Array, span: float) -> float:
@@ -222,12 +230,19 @@ def _tail_allowance(descending: Array, counts: Array, span: float) -> float:
 
 
 def _least_error(
-    centres: Array, counts: Array, low: float, high: float, curve: Curve, clip_weight: float
+    centres: Array, counts: Array, low: float, high: float, curve: Curve | None, weights: Array
 ) -> tuple[float, float]:
-    """The range with the least squared error, from clipping and rounding, after the curve."""
+    """The range with the least squared error, from clipping and rounding, after the curve.
+
+    `weights` is what clipping each bin counts for.
+    """
 
     def through(x: Array) -> Array:
-        return np.nan_to_num(curve(x.astype(FLOAT32))).astype(np.float64)
+        return (
+            np.nan_to_num(curve(x.astype(FLOAT32))).astype(np.float64)
+            if curve
+            else x.astype(np.float64)
+        )
 
     lows, highs = np.append(low * _FRACTIONS, 0), np.append(high * _FRACTIONS, 0)
     exact = through(centres)
@@ -235,14 +250,20 @@ def _least_error(
     slopes = (through(centres + nudge) - through(centres - nudge)) / (2 * nudge)
     exposed = np.where(centres == 0, 0, counts * slopes**2)  # Zero is always held exactly.
 
-    def tail(limits: Array, is_beyond: Array) -> tuple[Array, Array]:
-        clipped = is_beyond * (exact - through(limits)[:, None]) ** 2
-        return clipped @ counts, is_beyond @ exposed
+    terms = np.array([weights * exact**2, weights * exact, weights, exposed])
 
-    under, spared_under = tail(lows, centres < lows[:, None])
-    over, spared_over = tail(highs, centres > highs[:, None])
+    def tail(limits: Array, sign: int) -> tuple[Array, Array]:
+        """The error of the bins beyond each limit, from running sums that start at the far end."""
+        sums = np.pad(terms[:, ::-sign].cumsum(axis=1), ((0, 0), (1, 0)))
+        squares, firsts, total, spared = sums[
+            :, np.searchsorted(-sign * centres[::-sign], -sign * limits)
+        ]
+        ends = through(limits)
+        return np.maximum(squares - 2 * ends * firsts + ends**2 * total, 0), spared
+
+    (under, spared_under), (over, spared_over) = tail(lows, -1), tail(highs, 1)
     inside = np.maximum(exposed.sum() - spared_under[:, None] - spared_over, 0)
     rounding = ((highs - lows[:, None]) / _STEPS) ** 2 / 12 * inside
-    errors = clip_weight * (under[:, None] + over) + rounding
+    errors = under[:, None] + over + rounding
     best_low, best_high = np.unravel_index(errors.argmin(), errors.shape)
     return float(lows[best_low]), float(highs[best_high])

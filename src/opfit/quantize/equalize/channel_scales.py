@@ -6,6 +6,7 @@ it back. A gain beside a product does the same for any neighbour, at the neighbo
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -83,6 +84,11 @@ def scale_names(graph: Graph) -> set[str]:
     """Of the constants that `insert_scales` put into a graph."""
     added = (n for n in graph.nodes if n.op == "Mul" and ADD_SCALES in n.origin.rewrites)
     return {value.name for node in added for value in node.operands if value.constant}
+
+
+def unscaled_name(x: Value) -> str:
+    """Of the tensor that held the same numbers before `insert_scales`."""
+    return re.sub(r"(/gain_(gate|before|after)/Mul)+$", "", x.name)
 
 
 def _is_gated(node: Node) -> bool:

@@ -7,72 +7,73 @@ factors are those that make the sum of these noises least, which is a convex pro
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 
-from opfit.ir.builder import rebuild
 from opfit.ir.graph import FLOAT32, Array, Graph, Node, Value
 from opfit.quantize.calibrate.observers import Channels
+from opfit.quantize.equalize.channel_scales import scale_names
+from opfit.quantize.equalize.constants import with_constants
+from opfit.quantize.equalize.profile import Profile
 from opfit.quantize.equalize.regions import Region
 from opfit.quantize.weights.linear import Linear
 from opfit.targets.schemes import Scheme
 
-EQUALIZE = "equalize-channels"
-Observed: TypeAlias = Mapping[tuple[str, int], Channels]
-"""Statistics by tensor name and channel axis."""
-
 _POWER = 16  # A maximum as a norm: smooth, and it leaves minor channels some room.
-_SWEEPS, _STEPS = 2, 60
+_STEPS = 30
+_MOST_ROWS = 256
 _LEVELS = 255
+_COMPENSATED = 0.3
+"""The share of the weights' rounding noise that GPTQ and bias correction leave."""
 _TINY = 1e-300
+_LEAST_BENEFIT = 1.5
+"""Equalizing takes away the room that small channels had for the unforeseen, so it has to pay."""
 
 
 class Equalization:
     """The factors for some regions of one graph."""
 
     def __init__(
-        self,
-        regions: Sequence[Region],
-        observed: Observed,
-        scheme: Scheme,
-        scales: Collection[str],
-        least_benefit: float,
+        self, graph: Graph, regions: Sequence[Region], profile: Profile, scheme: Scheme
     ) -> None:
-        """`scales` names the constants that were put there to be scaled. A region is left alone
-        unless its noise falls by the factor `least_benefit`."""
-        self._sides = {
-            form: _Sides.of(form, observed[form.x.name, form.channel_axis], scheme, scales)
-            for region in regions
-            for form in (*region.sources, *region.sinks)
-        }
+        self._graph, self._regions, self._profile = graph, regions, profile
+        self._scales = scale_names(graph)
+        forms = dict.fromkeys(x for region in regions for x in (*region.sources, *region.sinks))
+        self._sides = {form: _Sides.of(form, profile, scheme, self._scales) for form in forms}
         self.factors: dict[Region, Array] = {}
-        for _ in range(_SWEEPS):
-            for region in regions:
-                sources = [self._sides[form] for form in region.sources]
-                sinks = [self._sides[form] for form in region.sinks]
-                reaches = [observed[v.name, region.axes[v]].reach for v in region.rounded]
-                factors, benefit = _solve(reaches, sources, sinks)
-                if benefit > least_benefit or region in self.factors:
-                    scale = next(
-                        (side for side in sources if side.form.weight.name in scales), None
-                    )
-                    if scale:
-                        factors = scale.input_factors / _on_grid(scale.input_factors / factors)
-                    self.factors[region] = factors = factors if scale else _on_grid(factors)
-                    for source in sources:
-                        source.output_factors = factors
-                    for sink in sinks:
-                        sink.input_factors = factors
+        self.noises: dict[Region, tuple[float, float]] = {}
+        """What each region adds to the outputs' relative noise, without factors and with them."""
+
+    def sweep(self, least_saving: float) -> None:
+        """Solve each region, given the factors that its neighbours have so far."""
+        for region in self._regions:
+            sources, sinks = (
+                [self._sides[x] for x in side] for side in (region.sources, region.sinks)
+            )
+            rounded = [self._profile.of(x, region.axes[x]) for x in region.rounded]
+            factors, before, after = _solve(rounded, sources, sinks, self.factors.get(region))
+            if region not in self.factors:
+                pays = before > _LEAST_BENEFIT * after and before - after > least_saving
+                self.noises[region] = before, after if pays else before
+                if not pays:
+                    continue
+            if scale := next((x for x in sources if x.form.weight.name in self._scales), None):
+                factors = scale.input_factors / _on_grid(scale.input_factors / factors)
+            self.factors[region] = factors = factors if scale else _on_grid(factors)
+            for source in sources:
+                source.output_factors = factors
+            for sink in sinks:
+                sink.input_factors = factors
 
     @property
     def scaled(self) -> set[Linear]:
         return {form for region in self.factors for form in (*region.sources, *region.sinks)}
 
-    def apply(self, graph: Graph) -> Graph:
+    def apply(self) -> Graph:
         """The graph with its constants scaled, and the same outputs."""
         constants: dict[Node, dict[Value, Array]] = defaultdict(dict)
         for region, factors in self.factors.items():
@@ -83,23 +84,7 @@ class Equalization:
             constants[form.node][form.weight] = side.scaled_weights()
             if form.bias and form.bias in form.node.inputs:
                 constants[form.node][form.bias] = form.bias.data.ravel() / side.output_factors
-        return with_constants(graph, constants)
-
-
-def with_constants(graph: Graph, constants: Mapping[Node, Mapping[Value, Array]]) -> Graph:
-    """The graph with new data for some nodes' constants."""
-
-    def replace(old: Node, node: Node) -> Sequence[Value] | None:
-        if old not in constants:
-            return None
-        new = {
-            value: Value.of(np.asarray(data, FLOAT32).reshape(value.shape), value.name)
-            for value, data in constants[old].items()
-        }
-        inputs = [value and new.get(value, value) for value in node.inputs]
-        return node.with_inputs(inputs, node.origin.through(EQUALIZE)).outputs
-
-    return rebuild(graph, replace)
+        return with_constants(self._graph, constants)
 
 
 def _on_grid(factors: Array) -> Array:
@@ -117,27 +102,26 @@ class _Sides:
     """Of the weights, over the taps: [groups, outputs, inputs]. Zero if they are held exactly."""
     energies: Array
     """Of the input channels, summed over the taps."""
-    output_energy: float
     importance: Array
-    """The share of the output's energy that a unit of noise in each input channel makes."""
+    """Of the output channels."""
     per_channel: bool
     input_factors: Array
     output_factors: Array
 
     @classmethod
-    def of(cls, form: Linear, x: Channels, scheme: Scheme, scales: Collection[str]) -> _Sides:
+    def of(cls, form: Linear, profile: Profile, scheme: Scheme, scales: Collection[str]) -> _Sides:
         matrix = form.matrix(form.weight.data)
         groups, outputs, inputs, taps = matrix.shape
-        energies = np.ones(groups) if form.is_norm else x.energy
-        squares = np.einsum("goit,goit->gi", matrix, matrix).ravel().astype(np.float64)
-        output_energy = float(squares @ energies) + 1e-30
+        x, y = (profile.of(each, form.channel_axis) for each in (form.x, form.node.y))
         is_exact = form.weight.name in scales or (form.is_norm and scheme.float_norm_parameters)
+        peaks = functools.reduce(np.maximum, np.abs(np.moveaxis(matrix, 3, 0)))
         return cls(
             form,
-            np.abs(matrix).max(axis=3) * (not is_exact),
-            energies * taps,
-            output_energy,
-            squares / output_energy,
+            peaks * np.float32(not is_exact),
+            (np.ones(groups) if form.is_norm else x.energy)
+            * taps
+            * (1 if form.is_channel_scale else _COMPENSATED),
+            y.importance,
             scheme.weights.per_channel and not form.is_channel_scale,
             np.ones(groups * inputs),
             np.ones(groups * outputs),
@@ -145,60 +129,80 @@ class _Sides:
 
     def scaled_weights(self) -> Array:
         form = self.form
-        matrix = form.matrix(form.weight.data) * self.input_factors.reshape(form.groups, 1, -1, 1)
-        return form.from_matrix(matrix / self.output_factors.reshape(form.groups, -1, 1, 1))
+        inputs, outputs = (x.astype(FLOAT32) for x in (self.input_factors, self.output_factors))
+        matrix = form.matrix(form.weight.data) * inputs.reshape(form.groups, 1, -1, 1)
+        matrix /= outputs.reshape(form.groups, -1, 1, 1)
+        return form.from_matrix(matrix)
 
     def equivalent_reach(self) -> Array:
         """That of an output whose rounding would be as noisy as the rounding of the weights."""
         factors = self.input_factors.reshape(self.form.groups, 1, -1)
         fan_in = (self.energies.reshape(factors.shape) / factors**2).sum(axis=2)
-        return np.tile(((self.peaks * factors).max(axis=2) * np.sqrt(fan_in)).ravel(), (2, 1))
+        peaks = (self.peaks * factors.astype(FLOAT32)).max(axis=2)
+        return np.tile((peaks * np.sqrt(fan_in)).ravel(), (2, 1))
 
     def columns(self) -> tuple[Array, Array]:
         """Peaks [groups, rows, inputs] with one scale a row, and what each input's noise weighs."""
         groups = self.form.groups
-        weights = self.energies.reshape(groups, -1) / self.output_energy
-        if self.per_channel:
-            return self.peaks.astype(np.float64), weights
+        weights = self.energies.reshape(groups, -1)
+        importance = self.importance.reshape(groups, -1, 1)
+        if self.per_channel:  # Some rows stand for all.
+            step = -(-self.peaks.shape[1] // _MOST_ROWS)
+            return self.peaks[:, ::step] * np.sqrt(importance[:, ::step] * step), weights
         rows = self.output_factors.reshape(groups, -1, 1)
-        peaks = (self.peaks / rows).max(axis=1).reshape(1, 1, -1)
-        return peaks, (weights * (rows**2).sum(axis=1)).reshape(1, -1)
+        peaks = (self.peaks / rows.astype(FLOAT32)).max(axis=1).reshape(1, 1, -1)
+        return peaks.astype(np.float64), (weights * (importance * rows**2).sum(axis=1)).reshape(
+            1, -1
+        )
+
+
+def _powered(x: Array) -> Array:
+    for _ in range(_POWER.bit_length() - 1):
+        x = x * x
+    return x
 
 
 @np.errstate(all="ignore")
-def _solve(reaches: list[Array], sources: list[_Sides], sinks: list[_Sides]) -> tuple[Array, float]:
-    """The factors, and by what factor they lower the noise.
+def _solve(
+    rounded: list[Channels], sources: list[_Sides], sinks: list[_Sides], start: Array | None
+) -> tuple[Array, float, float]:
+    """The factors, and the noise at the start and with them.
 
     Each factor moves until the noise that a step would add equals the noise that it would remove.
     """
-    importance = np.sum([sink.importance for sink in sinks], axis=0)
-    reaches = reaches + [side.equivalent_reach() for side in sources if not side.per_channel]
-    tops = np.array([reach.max() for reach in reaches])[:, None] + 1e-30
-    powers = (np.array(reaches) / tops[..., None]) ** _POWER
+    shared = [side for side in sources if not side.per_channel]
+    reaches = np.array(
+        [x.wary_reach for x in rounded] + [side.equivalent_reach() for side in shared]
+    )
+    importances = np.array([x.importance for x in rounded] + [side.importance for side in shared])
+    tops = reaches.max(axis=(1, 2))[:, None] + 1e-30
+    powers = _powered(reaches / tops[..., None])
     columns = []
     for peaks, weights in (sink.columns() for sink in sinks):
         top = peaks.max() + 1e-30
-        columns.append(((peaks / top) ** _POWER, weights * top**2))
+        columns.append((_powered(peaks / top), weights * top**2))
 
-    factors, totals = np.ones(len(importance)), []
+    factors, totals = np.ones(reaches.shape[2]) if start is None else start / start.max(), []
     for _ in range(_STEPS):
-        scaled = powers / factors**_POWER
+        powered = _powered(factors)
+        scaled = powers / powered
         sums = scaled.sum(axis=2) + _TINY
         halves = tops * sums ** (1 / _POWER) / 2
         noises = halves * halves.sum(axis=1, keepdims=True)
-        amplified = importance * factors**2
-        adds = noises.sum() * amplified
-        removes = np.tensordot(noises / sums, scaled) * amplified.sum()
+        amplified = importances * factors**2
+        adds = noises.sum(axis=1) @ amplified
+        shares = noises / sums * amplified.sum(axis=1, keepdims=True)
+        removes = shares.ravel() @ scaled.reshape(shares.size, -1)
         for peaks, weights in columns:
-            grouped = factors.reshape(weights.shape)
-            sums = (peaks @ grouped[..., None] ** _POWER).swapaxes(1, 2) + _TINY
-            noises, imported = sums ** (2 / _POWER), weights / grouped**2
-            shares = ((noises / sums) @ peaks)[:, 0] * grouped**_POWER
-            adds += (shares * imported.sum(axis=1, keepdims=True)).ravel()
-            removes += (noises.sum(axis=2) * imported).ravel()
-        totals.append(adds.sum())
-        factors *= ((removes + _TINY) / (adds + _TINY)) ** (1 / (_POWER + 2))
+            grouped = powered.reshape(weights.shape)
+            sums = (peaks @ grouped[..., None]).swapaxes(1, 2) + _TINY
+            noises, passed = sums ** (2 / _POWER), weights / factors.reshape(weights.shape) ** 2
+            shares = ((noises / sums) @ peaks)[:, 0] * grouped
+            adds += (shares * passed.sum(axis=1, keepdims=True)).ravel()
+            removes += (noises.sum(axis=2) * passed).ravel()
+        totals.append(float(adds.sum()) * (2 / _LEVELS) ** 2 / 12)
+        factors = factors * ((removes + _TINY) / (adds + _TINY)) ** (1 / (_POWER + 2))
         factors = np.maximum(factors / factors.max(), 1 / _LEVELS)
     if not np.isfinite(factors).all():
-        return np.ones(len(factors)), 1.0
-    return factors, float(totals[0] / totals[-1])
+        return np.ones(len(factors)), 0, 0
+    return factors, totals[0], totals[-1]

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from opfit.analysis.bounds import bounds
 from opfit.ir import params
 from opfit.ir.graph import Graph, Node, Value
 from opfit.ir.schemas import GLOBAL_POOLS, POOLS, RESHAPES
+from opfit.quantize.equalize.constants import EQUALIZE
 from opfit.quantize.simulate.layers import find_layers
 from opfit.quantize.weights.linear import Linear, varying_axis
 from opfit.targets.schemes import Scheme
@@ -163,3 +165,14 @@ def _mixes_along(node: Node, axis: int) -> bool:
         is_crop = node["coordinate_transformation_mode"] == "tf_crop_and_resize"
         return is_crop or params.resize_scales(node)[axis] != 1
     return node.op in POOLS and axis > 1
+
+
+def equalized_tensors(graphs: Iterable[Graph], scheme: Scheme) -> dict[Value, int]:
+    """Those in which every channel reaches the end of the range, with their channel axes."""
+    return {
+        x: region.axes[x]
+        for graph in graphs
+        for region in find_regions(graph, scheme)
+        if all(EQUALIZE in form.node.origin.rewrites for form in (*region.sources, *region.sinks))
+        for x in region.rounded
+    }

@@ -18,7 +18,7 @@ import numpy as np
 from opfit.ir import params
 from opfit.ir.graph import Array, Graph, Node, Value
 from opfit.quantize.calibrate.observers import Hessian
-from opfit.quantize.equalize.equalization import with_constants
+from opfit.quantize.equalize.constants import with_constants
 from opfit.quantize.simulate.layers import Layer
 from opfit.quantize.weights.linear import Linear
 

@@ -1,26 +1,22 @@
-"""How much each rounding, alone, costs at the model's outputs."""
+"""How much each rounding, alone, costs at the model's outputs: all from one backward pass."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
-from typing import TypeAlias
 
 import numpy as np
 
 from opfit.ir.graph import Array, Value
-from opfit.quantize.config import Tensors
-from opfit.quantize.qdq.encoding import Encoding
+from opfit.quantize.calibrate.observers import channel_dots
 from opfit.quantize.simulate.layers import Layer
-from opfit.quantize.simulate.simulation import Simulation, rounded
+from opfit.quantize.simulate.network import Gradients
+from opfit.quantize.simulate.simulation import Simulation
 from opfit.quantize.simulate.simulator import Simulator
+from opfit.runtime.gradients import Tape
 
-Values: TypeAlias = Mapping[Value, Array]
-_WORK_BUDGET = 2e11  # Multiply-adds: some seconds on a laptop.
-_NARROWINGS = 2 ** -np.array([0, 0.25, 0.5, 1, 1.5, 2, 3, 4])
-_CLIP_SAMPLES = 48  # Clipping shows only in the few samples with the largest values.
-_HOPELESS, _CAUTION = 3.0, 1.0
+_RUIN = 1e3
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,101 +43,55 @@ def find_roundings(simulation: Simulation) -> Iterator[Rounding]:
                 yield Rounding(layer)
             for value in layer.inputs:
                 if value in network.sources:
-                    yield Rounding(layer, value, network.sources[value][0])
+                    source, origin = network.sources[value]
+                    yield Rounding(layer, value, network.tied.get(origin, (source,))[0])
     for graph in network.graphs.values():
         for value in graph.outputs.values():
             if value in network.sources:
                 yield Rounding(network.sources[value][0], value)
 
 
-class Sensitivity:
-    """For each rounding, the noise between an exact run and one with that rounding alone."""
+@np.errstate(all="ignore")
+def rounding_noises(simulator: Simulator, simulation: Simulation) -> dict[Rounding, float]:
+    """As shares of the outputs' signal, to first order."""
+    network, by_layer = simulation.network, defaultdict[Layer, list[Rounding]](list)
+    noises, count = dict.fromkeys(find_roundings(simulation), 0.0), 0
+    for rounding in noises:
+        by_layer[rounding.layer].append(rounding)
+    for tape, seeds in simulator.taped("Ranking layers"):
+        count += 1
+        for layer, given, passed in network.backward(tape, seeds):
+            for rounding in by_layer[layer]:
+                for x, gradient, error in _errors(simulation, rounding, tape, given, passed):
+                    noises[rounding] += _noise(gradient, error, network.channel_axis(x))
+        del tape  # Before the next one is made.
+    return {rounding: noise / count for rounding, noise in noises.items()}
 
-    def __init__(
-        self,
-        simulator: Simulator,
-        simulation: Simulation,
-        samples: Sequence[Tensors],
-        most_samples: int,
-    ) -> None:
-        self.simulation, self._network = simulation, simulation.network
-        self._simulator, self._samples = simulator, samples
-        self.noises = dict.fromkeys(find_roundings(simulation), 0.0)
-        for exact, cost in self._exact_runs("Ranking layers", len(self.noises), most_samples):
-            for rounding in self.noises:
-                self.noises[rounding] += cost(self._disturb(rounding, exact))
 
-    def narrow_ranges(self, tensors: Sequence[Value]) -> None:
-        """Narrow each tensor's range for as long as the outputs gain by it.
+def _errors(
+    simulation: Simulation, rounding: Rounding, tape: Tape, given: Gradients, passed: Gradients
+) -> Iterator[tuple[Value, Array, Array]]:
+    """The tensors in which a rounding shows, each with its gradient and its error."""
+    network, layer, x = simulation.network, rounding.layer, rounding.tensor
+    inputs = {value: tape[value] for value in layer.inputs}
+    if x is None:
+        inputs |= {value: stored.data for value, stored in simulation.stored(layer).items()}
+    elif network.sources[x][1] in network.imported:
+        return
+    else:
+        coarsest = min(rounding.layers or [layer], key=simulation.level)
+        inputs[x] = simulation.rounded(tape[x], simulation.encoding(coarsest, x))
+        # Any other layer is run again, since a slope says little of an input that is clipped.
+        if rounding.source is None or layer.macs or layer.op == "Add":
+            if x in (gradients := given if rounding.source is None else passed):
+                yield x, gradients[x], inputs[x] - tape[x]
+            return
+    outputs = network.interpreter.run(layer.nodes, inputs)
+    yield from ((y, gradient, outputs[y] - tape[y]) for y, gradient in given.items())
 
-        A tensor's own error is no guide where its largest values do not matter, as with the
-        outliers that a normalization follows.
-        """
-        calibration, scheme = self.simulation.calibration, self.simulation.precisions[0].scheme
-        assert scheme
-        noises = {tensor: np.zeros(len(_NARROWINGS)) for tensor in tensors}
-        for exact, cost in self._exact_runs("Narrowing ranges", 3 * len(tensors), _CLIP_SAMPLES):
-            for tensor, totals in noises.items():
-                for index, factor in enumerate(_NARROWINGS):
-                    if index and totals[index - 1] > _HOPELESS * totals[:index].min():
-                        totals[index:] = np.inf
-                        break
-                    encoding = calibration.encode(tensor, scheme, factor)
-                    totals[index] += cost({tensor: self._at_worst(tensor, exact[tensor], encoding)})
-        scales = {}
-        for tensor, totals in noises.items():
-            # Each step must pay well, since it also leaves less room for inputs unlike these.
-            best = int(np.argmin(totals * _NARROWINGS**-_CAUTION))
-            if best:
-                calibration.narrow(tensor, float(_NARROWINGS[best]))
-                scales[tensor] = totals[best] / totals[0]
-        for rounding in self.noises:
-            if rounding.tensor:
-                self.noises[rounding] *= scales.get(self._network.sources[rounding.tensor][1], 1)
 
-    def _exact_runs(
-        self, task: str, trials: int, most: int
-    ) -> Iterator[tuple[Values, Callable[[Values], float]]]:
-        """All the tensors of as many samples as the budget allows, and what changing some costs."""
-        network = self._network
-        work = trials * sum(layer.macs for layer in network.layers) / 2
-        count = min(len(self._samples), most, max(1, int(_WORK_BUDGET / (work + 1))))
-        everything = {value for step in network.steps for value in (*step.inputs, *step.outputs)}
-        for done, index in enumerate(np.linspace(0, len(self._samples) - 1, count).tolist()):
-            self._simulator.config.progress(task, done, count)
-            feeds = self._samples[int(index)]
-            exact = network.run(feeds, network.exact, everything)
-            yield exact, partial(self._cost, feeds, exact, 1 / count)
-
-    def _at_worst(self, tensor: Value, x: Array, encoding: Encoding | None) -> Array:
-        """Rounded, and clipped as inputs unlike the samples would be."""
-        margin = self.simulation.calibration.ranges.margin(self._network.sources[tensor][1])
-        if encoding and encoding.dtype.itemsize == 1 and margin.overshoot > 1:
-            x = x.clip(max=float(encoding.steps[1] * encoding.scale) / margin.overshoot)
-        return rounded(x, encoding)
-
-    def _cost(self, feeds: Tensors, exact: Values, weight: float, changes: Values) -> float:
-        changed, noise = (
-            self._network.rerun(exact, changes),
-            self._simulator.evaluator.relative_noise,
-        )
-        watched = {name: self._network.named[name] for name in self._simulator.watched}
-        touched = ((name, y) for name, y in watched.items() if changed[y] is not exact[y])
-        return weight * max(
-            (noise(name, feeds, exact[y], changed[y]) for name, y in touched), default=0
-        )
-
-    def _disturb(self, rounding: Rounding, exact: Values) -> Values:
-        simulation, layer, tensor = self.simulation, rounding.layer, rounding.tensor
-        inputs, constants = {value: exact[value] for value in layer.inputs}, {}
-        if tensor is None:
-            constants = {value: stored.data for value, stored in simulation.stored(layer).items()}
-        else:
-            coarsest = min(rounding.layers or [layer], key=simulation.level)
-            changed = {
-                tensor: self._at_worst(tensor, exact[tensor], simulation.encoding(coarsest, tensor))
-            }
-            if rounding.source is None:
-                return changed
-            inputs.update(changed)
-        return dict(zip(layer.outputs, self._network.exact(layer, [*inputs.values()], constants)))
+def _noise(gradient: Array, error: Array, axis: int) -> float:
+    """Errors within a channel may add up, as in a flat part of an image. Those of different
+    channels do not, and leaving out their products makes a few samples enough."""
+    noise = np.square(channel_dots(*np.atleast_1d(gradient, error), axis), dtype=np.float64).sum()
+    return float(noise) if noise < _RUIN else _RUIN

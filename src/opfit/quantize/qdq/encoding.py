@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ class Encoding:
     def is_float(self) -> bool:
         return self.dtype in FLOATS
 
-    @property
+    @cached_property
     def steps(self) -> tuple[Array, Array]:
         """The least and the greatest number that it holds, in steps from zero."""
         codes = np.iinfo(self.dtype)
@@ -64,11 +65,11 @@ class Encoding:
         steps *= self.spread(self.scale, x.ndim)
         return steps
 
+    @np.errstate(over="ignore")
     def _in_steps(self, x: Array) -> Array:
-        low, high = (self.spread(limit, x.ndim).astype(x.dtype) for limit in self.steps)
-        with np.errstate(over="ignore"):
-            steps = np.asarray(x / self.spread(self.scale, x.ndim))
-        return np.clip(np.rint(steps, out=steps), low, high, out=steps)
+        low, high = (self.spread(limit.astype(x.dtype), x.ndim) for limit in self.steps)
+        steps = np.asarray(x / self.spread(self.scale, x.ndim))
+        return np.asarray(np.rint(steps, out=steps).clip(low, high, out=steps))
 
 
 def dtype_for(form: Format) -> DType:

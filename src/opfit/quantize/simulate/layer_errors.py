@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from opfit.evaluate.metrics import decibels
-from opfit.ir.graph import Array
+from opfit.evaluate.metrics import decibels, power
 from opfit.quantize.config import Tensors
 from opfit.quantize.simulate.layers import Layer
 from opfit.quantize.simulate.simulation import Simulation
 from opfit.results.quantization import LayerError
 
-_SAMPLES = 4
+_SAMPLES, _LARGE_MACS = 4, 1e8
 
 
-def layer_errors(simulation: Simulation, samples: Sequence[Tensors]) -> dict[Layer, LayerError]:
+def layer_errors(
+    simulation: Simulation, samples: Sequence[Tensors], shares: Mapping[Layer, float]
+) -> dict[Layer, LayerError]:
     network = simulation.network
     powers = {
         layer: np.zeros(3)
         for layer in network.layers
         if layer.nodes and not layer.keeps_scale and layer.outputs[0] in network.sources
     }
-    for feeds in samples[:_SAMPLES]:
+    is_large = sum(layer.macs for layer in powers) > _LARGE_MACS  # One sample then shows enough.
+    for feeds in samples[: 1 if is_large else _SAMPLES]:
         exact, simulated = network.inputs(feeds), network.inputs(feeds)
         for step in network.steps:
             inputs = [exact[value] for value in step.inputs]
@@ -33,12 +36,13 @@ def layer_errors(simulation: Simulation, samples: Sequence[Tensors]) -> dict[Lay
                 y = step.outputs[0]
                 tensors = (exact[y], simulation.alone(step, inputs)[0], simulated[y])
                 reference, *results = (simulation.calibration.ranges.as_read(y, x) for x in tensors)
-                finite = np.isfinite(reference)
-                errors = (result[finite] - reference[finite] for result in results)
-                powers[step] += [_power(x) for x in (reference[finite], *errors)]
+                if not (finite := np.isfinite(reference)).all():
+                    reference, results = reference[finite], [x[finite] for x in results]
+                powers[step] += [power(x) for x in (reference, *(x - reference for x in results))]
+    names = _unique_names(powers)
     return {
         layer: LayerError(
-            name=layer.name,
+            name=names[layer],
             op=layer.op,
             stage=layer.stage,
             tensor=network.graphs[layer.stage].names[layer.outputs[0]],
@@ -46,10 +50,17 @@ def layer_errors(simulation: Simulation, samples: Sequence[Tensors]) -> dict[Lay
             own_sqnr=decibels(float(signal), float(own_noise)),
             accumulated_sqnr=decibels(float(signal), float(noise)),
             macs=layer.macs,
+            nodes=tuple(dict.fromkeys(name for node in layer.nodes for name in node.origin.nodes)),
+            share=shares.get(layer, 0.0) if shares else None,
         )
         for layer, (signal, own_noise, noise) in powers.items()
     }
 
 
-def _power(x: Array) -> float:
-    return float(np.square(x, dtype=np.float64).sum())
+def _unique_names(layers: Collection[Layer]) -> dict[Layer, str]:
+    """Where one node became several layers, that with the most work keeps its name."""
+    names, counts = {}, Counter[str]()
+    for layer in sorted(layers, key=lambda layer: -layer.macs):
+        counts[layer.name] += 1
+        names[layer] = layer.name + f"#{counts[layer.name]}" * (counts[layer.name] > 1)
+    return names

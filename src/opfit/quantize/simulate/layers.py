@@ -54,6 +54,11 @@ class Layer:
         return sum(map(macs, self.nodes))
 
     @cached_property
+    def made(self) -> tuple[Value, ...]:
+        """The outputs, and the tensors between its nodes."""
+        return (*(node.y for node in self.nodes[:-1]), *self.outputs)
+
+    @cached_property
     def constants(self) -> list[Value]:
         """The constants that the device stores. An idiom's are part of its function."""
         if self.idiom:

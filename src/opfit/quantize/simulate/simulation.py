@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
-from opfit.ir.graph import Array, Value
+from opfit.ir.graph import FLOAT16, FLOAT32, Array, Value
+from opfit.ir.types import code_of
 from opfit.quantize.calibrate.calibration import Calibration, Stored
 from opfit.quantize.qdq.encoding import Encoding
 from opfit.quantize.simulate.layers import Layer
@@ -25,8 +26,12 @@ class Simulation:
         self.calibration, self.precisions = calibration, precisions
         self.network = calibration.network
         self.promoted, self._levels = levels, dict(levels)
+
         for value, (source, _) in self.network.sources.items():
-            if not source.nodes:  # An input comes in as fine as any of its readers wants it.
+            if value in self.network.tied:
+                self._levels[source] = levels.get(self.network.tied[value][0], 0)
+            elif not source.nodes and source.outputs[0] not in self.network.tied:
+                # An input comes in as fine as any of its readers wants it.
                 wanted = [levels.get(reader, 0) for reader in self.network.readers.get(value, ())]
                 self._levels[source] = max([self._levels.get(source, 0), *wanted])
 
@@ -65,13 +70,22 @@ class Simulation:
     def stored(self, layer: Layer) -> dict[Value, Stored]:
         return self.calibration.stored(layer, self.precision(layer))
 
+    def rounded(self, x: Array, encoding: Encoding | None) -> Array:
+        if encoding and encoding.dtype == FLOAT16:  # numpy takes ten times as long.
+            for dtype in (FLOAT16, FLOAT32):
+                (x,) = self.network.interpreter.apply("Cast", [x], {"to": code_of(dtype)}, [dtype])
+            return x
+        return encoding.rounded(x) if encoding else x
+
     def compute(self, layer: Layer, inputs: list[Array]) -> list[Array]:
-        inputs = [rounded(x, self.conversion(layer, v)) for v, x in zip(layer.inputs, inputs)]
+        inputs = [self.rounded(x, self.conversion(layer, v)) for v, x in zip(layer.inputs, inputs)]
         return self._on_converted(layer, inputs)
 
     def alone(self, layer: Layer, exact_inputs: list[Array]) -> list[Array]:
         """A layer's outputs, as if nothing before it had been rounded."""
-        inputs = [rounded(x, self.encoding(layer, v)) for v, x in zip(layer.inputs, exact_inputs)]
+        inputs = [
+            self.rounded(x, self.encoding(layer, v)) for v, x in zip(layer.inputs, exact_inputs)
+        ]
         return self._on_converted(layer, inputs)
 
     def _on_converted(self, layer: Layer, inputs: list[Array]) -> list[Array]:
@@ -79,8 +93,4 @@ class Simulation:
         outputs = self.network.exact(layer, inputs, constants)
         if layer.keeps_scale:
             return outputs
-        return [rounded(y, self.encoding(layer, v)) for v, y in zip(layer.outputs, outputs)]
-
-
-def rounded(x: Array, encoding: Encoding | None) -> Array:
-    return encoding.rounded(x) if encoding else x
+        return [self.rounded(y, self.encoding(layer, v)) for v, y in zip(layer.outputs, outputs)]

@@ -8,80 +8,127 @@ from functools import cached_property, partial
 import numpy as np
 
 from opfit.analysis.work import macs
-from opfit.evaluate.evaluator import Estimate, Evaluator, basis_of
-from opfit.evaluate.outputs import readout_of, watched_tensors
+from opfit.evaluate.evaluator import Evaluator, basis_of, evaluator_for
+from opfit.evaluate.measures import OwnMetric, Task, TopOne
+from opfit.evaluate.outputs import watched_tensors
 from opfit.evaluate.padding import find_padding
-from opfit.evaluate.readout import Readout
 from opfit.evaluate.state import feed_back
-from opfit.ir.graph import Graph, Value
+from opfit.ir.graph import Array, Graph, Value
 from opfit.partition.stages import Stage
 from opfit.quantize.calibrate.calibration import Calibration
-from opfit.quantize.calibrate.ranges import RangeMargin, Roles
+from opfit.quantize.calibrate.ranges import Roles
 from opfit.quantize.config import QuantizationConfig, Tensors
+from opfit.quantize.floors import spare_db
 from opfit.quantize.qdq.encoding import Encoding
 from opfit.quantize.qdq.imported import strip_pairs
-from opfit.quantize.simulate.network import Compute, Network
+from opfit.quantize.simulate.layers import Layer
+from opfit.quantize.simulate.network import Compute, Gradients, Host, Network, Watcher
 from opfit.quantize.simulate.precision_levels import precision_levels
 from opfit.quantize.simulate.simulation import Simulation
 from opfit.quantize.simulate.stage_graphs import detach
-from opfit.runtime.interpreter import Interpreter
-from opfit.runtime.runner import session_of
-from opfit.session import Session
+from opfit.runtime.gradients import Tape, random_signs
 
-_READOUT_SAMPLES = 32
+GradientWatcher = Callable[[Layer, Tape, Gradients], object]
+
+_READOUT_SAMPLES, _GRADIENT_SAMPLES, _RANKING_SAMPLES = 20, 6, 12
 # A drifting state shows only over many steps. A stream is as long as these budgets allow.
 _MAX_STEPS, _STREAM_NODES, _STREAM_MACS = 1024, 30_000, 2e10
-_RECORDED_STATES = 128
+_RECORDED_STATES, _MORE_REFERENCES = 128, 256
 
 
 class Simulator:
-    def __init__(
-        self, stages: Sequence[Stage], config: QuantizationConfig, most_samples: int | None = None
-    ) -> None:
-        """`most_samples` limits the calibration, for a trial that need only be rough."""
+    def __init__(self, stages: Sequence[Stage], config: QuantizationConfig) -> None:
         self.config, self.precisions = config, precision_levels(config.checker)
-        self.whole, self._most_samples = stages[0].whole, most_samples
+        self.whole = stages[0].whole
         self.graphs: dict[int, Graph] = {}
         """The accelerator stages, in which every value has a name of its own."""
         self.imported: dict[Value, Encoding] = {}
-        self._hosts: dict[int, Session] = {}
-        self._interpreter = Interpreter()
+        parts: dict[int, Graph | Host] = {}
         for index, stage in enumerate(stages):
             if stage.device == "host":
-                self._hosts[index] = session_of(stage.graph)
+                parts[index] = Host(stage.graph)
             else:
-                self.graphs[index], found = strip_pairs(
-                    detach(stage.graph), config.scheme.activations
-                )
+                graph, found = strip_pairs(detach(stage.graph), config.scheme.activations)
+                parts[index] = self.graphs[index] = graph
                 self.imported |= found
-        self.watched = watched_tensors(self.whole, {n for stage in stages for n in stage.reasons})
-
-    def network(self, graphs: Mapping[int, Graph]) -> Network:
-        stages: dict[int, Graph | Session] = {**self._hosts, **graphs}
-        return Network(
-            dict(sorted(stages.items())), self.config.scheme, self.imported, self._interpreter
+        self.network = Network(
+            parts, config.scheme, self.imported, {**config.states, **config.caches}
         )
+        read = {name: y for name, y in self.whole.outputs.items() if name not in config.caches}
+        self.outputs = tuple(read)
+        on_host = {node for stage in stages for node in stage.reasons}
+        self.watched = watched_tensors(self.whole.with_outputs(read), on_host)
 
-    def calibrate(
-        self, graphs: Mapping[int, Graph], margins: Mapping[str, RangeMargin]
-    ) -> Simulation:
-        self._interpreter.forget_constants()
-        calibration = Calibration(self.network(graphs), self.config, margins, Roles.of(self.whole))
-        self.each_sample("Calibrating", calibration.observe)
+    def calibrate(self) -> Simulation:
+        calibration = Calibration(self.network, self.config, Roles.of(self.whole))
+        weighs = self.config.ranges == "mse" and self.config.scheme.activations.bits == 8
+        self.observe(
+            "Calibrating", calibration.observe, calibration.ranges.weigh if weighs else None
+        )
         return Simulation(calibration, self.precisions, {})
 
-    def each_sample(self, task: str, run: Callable[[Tensors], object]) -> None:
-        for done, feeds in enumerate(self.samples, start=1):
-            run(feeds)
-            self.config.progress(task, done, len(self.samples))
+    def observe(self, task: str, watch: Watcher, weigh: GradientWatcher | None) -> None:
+        """Show every layer's tensors on each sample, and on a few samples their gradients too."""
+        taped = _spread(len(self.samples), _GRADIENT_SAMPLES) if weigh else []
+        for index, feeds in enumerate(self.samples):
+            self.config.progress(task, index, len(self.samples))
+            if not (weigh and index in taped):
+                self.network.watch(feeds, watch)
+                continue
+            tape, seeds = self._taped(feeds, index)
+            for layer in self.network.layers:
+                watch(layer, tape.tensors)
+            for layer, given, _ in self.network.backward(tape, seeds):
+                weigh(layer, tape, given)
+            del tape
 
-    def estimates(self, simulation: Simulation) -> list[Estimate]:
-        """Of every part of every output, on the samples that steer."""
-        run = partial(self._run, simulation.network, simulation.compute)
+    def taped(self, task: str) -> Iterator[tuple[Tape, Gradients]]:
+        """Runs of samples that did not calibrate, since only those show what ranges clip."""
+        samples = self.evaluator.feeds
+        for done, index in enumerate(chosen := _spread(len(samples), _RANKING_SAMPLES)):
+            self.config.progress(task, done, len(chosen))
+            yield self._taped(samples[index], index)
+
+    def _taped(self, feeds: Tensors, seed: int) -> tuple[Tape, Gradients]:
+        """A run, and gradients for its outputs.
+
+        Those have random signs, so that on average the square of an error's product with them is
+        its share of the signal. One backward pass then gives that for an error in any tensor.
+        """
+        evaluator, random = self.evaluator, np.random.default_rng(seed)
+        tape, seeds = self.network.record(feeds), {}
+        for name in self.watched:
+            y = self.network.named[name]
+            weights = evaluator.error_weights(name, feeds, tape[y])
+            seeds[y] = weights * random_signs(weights.shape, random)
+        return tape, seeds
+
+    def spare_db(self, simulation: Simulation) -> float:
+        """By how much the held-out samples can be expected to pass, going by those that steer."""
         stream = self.stream(self.config.split.steering)
-        results = [outputs for _, outputs in feed_back(run, stream, self.config.states)]
-        by_output = self.evaluator.estimates(results).values()
-        return [estimate for parts in by_output for estimate in parts.values()]
+        steps = feed_back(partial(self._run, simulation.compute), stream, self.config.states)
+        results = [outputs for _, outputs in steps]
+        return spare_db(self.config, self.evaluator, results, self.task, self.more_references)
+
+    @cached_property
+    def task(self) -> Task | None:
+        """The one that `min_agreement` applies to, which the user's own metric overrides."""
+        if self.config.metric and self.config.min_agreement is not None:
+            return OwnMetric(self.outputs, self.config.metric)
+        return self.evaluator.task
+
+    @cached_property
+    def more_references(self) -> list[Tensors]:
+        """Float outputs that show how close the leading classes tend to be."""
+        if (
+            self.config.min_agreement is None
+            or self.config.states
+            or not isinstance(self.task, TopOne)
+        ):
+            return []
+        given = self.config.split.calibration
+        some = [given[index] for index in _spread(len(given), _MORE_REFERENCES)]
+        return self.config.remembered("references", lambda: [y for _, y in self._float_steps(some)])
 
     def stream(self, samples: Sequence[Tensors]) -> Sequence[Tensors]:
         """The samples in order, and for a model with state again and again, up to many steps."""
@@ -98,53 +145,40 @@ class Simulator:
     def samples(self) -> Sequence[Tensors]:
         """Those that calibrate, with the states that the float model reaches on them."""
         given = self.config.split.calibration
-        if self.config.states:
-            recorded = [feeds for feeds, _ in self._float_steps(given)]
-            given = [*given, *_spread(recorded, _RECORDED_STATES)]
-        return _spread(given, self._most_samples) if self._most_samples else given
-
-    @cached_property
-    def readouts(self) -> dict[str, Readout]:
-        split = self.config.split
-        steps = self._steering_steps
         if not self.config.states:
-            more = _spread(split.calibration, max(_READOUT_SAMPLES - len(steps), 0))
-            steps = [*steps, *self._float_steps(more)]
-        feeds, outputs = zip(*steps)
-        padding = find_padding(self.whole, feeds, self._run_float)
-        return {
-            name: readout_of(value, [each[name] for each in outputs], feeds, padding.get(name))
-            for name, value in self.watched.items()
-        }
+            return given
+        recorded = [feeds for feeds, _ in self._float_steps(given)]
+        return [*given, *(recorded[index] for index in _spread(len(recorded), _RECORDED_STATES))]
 
     @cached_property
     def evaluator(self) -> Evaluator:
-        feeds, references = zip(*self._steering_steps)
-        return self.evaluator_of(feeds, references)
+        """On the samples that steer."""
+        return self.config.remembered(("evaluator", *self.watched), self._new_evaluator)
 
-    def evaluator_of(self, feeds: Sequence[Tensors], references: Sequence[Tensors]) -> Evaluator:
+    def _new_evaluator(self) -> Evaluator:
+        split, is_stream = self.config.split, bool(self.config.states)
+        steering = list(self._float_steps(split.steering))
+        more = _spread(len(split.calibration), 0 if is_stream else _READOUT_SAMPLES - len(steering))
+        feeds, outputs = zip(*steering, *self._float_steps([split.calibration[i] for i in more]))
+        padding = find_padding(self.whole, feeds, partial(self._run, self.network.exact))
         basis = basis_of(len(self.config.samples or ()))
-        return Evaluator(self.readouts, feeds, references, bool(self.config.states), basis)
-
-    @cached_property
-    def _steering_steps(self) -> list[tuple[Tensors, Tensors]]:
-        return list(self._float_steps(self.config.split.steering))
-
-    @cached_property
-    def _run_float(self) -> Callable[[Tensors], Tensors]:
-        network = self.network(self.graphs)
-        return partial(self._run, network, network.exact)
+        evaluator = evaluator_for(
+            self.whole, self.watched, feeds, outputs, padding, is_stream, basis
+        )
+        return evaluator.on(feeds[: len(steering)], outputs[: len(steering)])
 
     def _float_steps(self, samples: Sequence[Tensors]) -> Iterator[tuple[Tensors, Tensors]]:
-        return feed_back(self._run_float, self.stream(samples), self.config.states)
+        run = partial(self._run, self.network.exact)
+        return feed_back(run, self.stream(samples), self.config.states)
 
-    def _run(self, network: Network, compute: Compute, feeds: Tensors) -> Tensors:
-        values = {name: network.named[name] for name in (*self.watched, *self.config.states)}
-        tensors = network.run(feeds, compute, set(values.values()))
+    def _run(self, compute: Compute, feeds: Tensors) -> Mapping[str, Array]:
+        names = (*self.watched, *(self.outputs if self.config.metric else self.config.states))
+        values = {name: self.network.named[name] for name in names}
+        tensors = self.network.run(feeds, compute, set(values.values()))
         return {name: tensors[value] for name, value in values.items()}
 
 
-def _spread(samples: Sequence[Tensors], most: int) -> Sequence[Tensors]:
-    if len(samples) <= most:
-        return samples
-    return [samples[index] for index in np.linspace(0, len(samples) - 1, most, dtype=int).tolist()]
+def _spread(count: int, most: int) -> list[int]:
+    """Evenly spaced places among `count`."""
+    most = max(min(most, count), 0)
+    return [place * count // most for place in range(most)]
