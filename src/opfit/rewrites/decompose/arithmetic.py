@@ -273,6 +273,23 @@ def shift_as_conv(b: Rewriter, node: Node) -> Value:
     return _as_depthwise(b, node, x, sign, shift)
 
 
+@rewrite(
+    "Add",
+    "Sub",
+    examples=["x[2,3,1] #c[4] | y = Sub(x, c)", "x[2,3,1] #c[1,1,4] | y = Sub(c, x)"],
+)
+def outer_sum_as_product(b: Rewriter, node: Node) -> Value:
+    """A column plus a constant row is a layer with weights of one, and the row for its bias."""
+    x, row = constant_operand(node)
+    require_float(x)
+    require(x.shape[-1:] == (1,) and row.shape[-1:] == (row.size,), "it is no column and row")
+    require(row.size > 1 and x.rank == node.y.rank, "it is no outer sum")
+    sign = -1 if node.op == "Sub" else 1
+    weight, shift = (1, sign) if x is node.x else (sign, 1)
+    product = b.op("MatMul", x, b.constant(np.full((1, row.size), weight), x.dtype))
+    return b.add(product, b.mul(b.reshape(row, [-1]), shift))
+
+
 def _as_depthwise(b: Rewriter, node: Node, x: Value, factor: Value, shift: Value | None) -> Value:
     """`x * factor + shift`, where both constants have one shape."""
     require_float(x)

@@ -216,6 +216,32 @@ def lp_norm_as_div(b: Rewriter, node: Node) -> Value:
     return b.div(x, b.clip(b.op(f"ReduceL{node['p']}", x, axes=axes), float(least), None))
 
 
+@rewrite(
+    "Div",
+    phase="fuse",
+    condition="no vector but a zero one is shorter than 1e-12",
+    examples=[
+        "x[2,3,4] | n = ReduceL2<axes=[-1]>(x) c = Clip<min=1e-12>(n) "
+        "e = Expand<shape=[2,3,4]>(c) y = Div(x, e)"
+    ],
+)
+def fuse_normalize(b: Rewriter, node: Node) -> Value:
+    """PyTorch's `normalize`, a Div by a norm that is kept above zero, is an LpNormalization."""
+    x, divisor = node.operands
+    parts = [b.absorb(divisor, "Expand")] if divisor.made_by("Expand") else []
+    parts.append(clip := b.absorb(parts[0].x if parts else divisor, "Clip"))
+    parts.append(norm := b.absorb(clip.x, "ReduceL2"))
+    require(all(part.static and len(part.inputs) == 1 for part in parts), "a part is computed")
+    require(clip["max"] is None and 0 < (clip["min"] or 0) <= 1e-12, "it clips real norms")
+    axes = params.reduced_axes(norm)
+    require(norm.x is x and x.dims == node.y.dims, "it divides another tensor")
+    require(norm["keepdims"] and len(axes) == 1, "it is not along one axis")
+    require(not all(map(b.accepts, (*parts, node))), "it is fine as it is")
+    y = b.op("LpNormalization", x, axis=axes[0])
+    require(y.producer and b.can_lower(y.producer), "the target would not take it")
+    return y
+
+
 @rewrite("LRN", finite_only=True, examples=["x[1,6,3,3] | y = LRN<size=3, alpha=0.5, beta=0.6>(x)"])
 def lrn_as_product(b: Rewriter, node: Node) -> Value:
     """LRN sums squares over neighbouring channels with a band matrix."""

@@ -155,7 +155,8 @@ def unpool_as_gather(b: Rewriter, node: Node) -> Value:
 
 @rewrite(
     "MaxUnpool",
-    finite_only=True,
+    phase="open",
+    exactness="exact",
     examples=[
         "x[1,2,4,6] | p, i = MaxPool<kernel_shape=[2,3], strides=[2,3]>(x) t = Tanh(p) "
         "y = MaxUnpool<kernel_shape=[2,3], strides=[2,3]>(t, i)"
@@ -175,7 +176,8 @@ def unpool_by_hardmax(b: Rewriter, node: Node) -> Value:
     split = b.reshape(pool.x, (-1, *(n for pair in zip(cells, window.kernel) for n in pair)))
     windows = b.transpose(split, order)
     peaks = b.op("Hardmax", b.reshape(windows, (node.x.size, -1)), axis=1)
-    y = b.reshape(b.mul(peaks, b.reshape(node.x, (-1, 1))), windows.shape)
+    y = b.op("Where", b.op("Greater", peaks, 0), b.reshape(node.x, (-1, 1)), 0)
+    y = b.reshape(y, windows.shape)
     return b.reshape(b.transpose(y, [order.index(a) for a in range(len(order))]), node.y.shape)
 
 
