@@ -90,7 +90,7 @@ def macs(node: Node) -> int:
             return elements(node.x) if is_outer else 0
         case "ai.onnx.ml::LinearClassifier" | "ai.onnx.ml::LinearRegressor":
             return math.prod(sizes(node.x)[:-1]) * _count(node["coefficients"])
-        case "ai.onnx.ml::SVMRegressor":
+        case "ai.onnx.ml::SVMClassifier" | "ai.onnx.ml::SVMRegressor":
             weights = _count(node["coefficients"]) + _count(node["support_vectors"])
             return math.prod(sizes(node.x)[:-1]) * weights
         case "LinearAttention":  # Its state is written and read once for each token.

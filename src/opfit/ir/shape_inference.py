@@ -148,7 +148,7 @@ def _amend(
 
 
 def _of_table(name: str, inputs: Sequence[Value | None], attrs: Mapping[str, Any]) -> list[Value]:
-    """The output of an operator of `ai.onnx.ml`, which takes a vector as a table of one row."""
+    """The outputs of an operator of `ai.onnx.ml`, which takes a vector as a table of one row."""
     x = inputs[0]
     if not (x and x.dims):
         return []
@@ -158,6 +158,10 @@ def _of_table(name: str, inputs: Sequence[Value | None], attrs: Mapping[str, Any
             return [Value(x.dtype if name == "Imputer" else FLOAT32, x.dims)]
         case "LinearRegressor" | "SVMRegressor":
             return [Value(FLOAT32, (rows, attrs.get("targets", 1)))]
+        case "SVMClassifier" if classes := len(attrs.get("vectors_per_class", ())):
+            scores = classes if classes == 2 or "prob_a" in attrs else math.comb(classes, 2)
+            labels = np.dtype(object if "classlabels_strings" in attrs else np.int64)
+            return [Value(labels, (rows,)), Value(FLOAT32, (rows, scores))]
         case "FeatureVectorizer":
             return [Value(FLOAT32, (rows, sum(attrs["inputdimensions"])))]
         case "ArrayFeatureExtractor" if (indices := inputs[1]) and indices.static:

@@ -161,12 +161,15 @@ def linear_model_as_gemm(b: Rewriter, node: Node) -> Replacement:
     if node.op == _ML + "LinearRegressor":
         return scores
     require(not is_single, "it has one score for two classes")
+    return [_label(b, node, raw), scores]
+
+
+def _label(b: Rewriter, node: Node, scores: Value) -> Value:
     labels = node["classlabels_ints"] or node["classlabels_strings"]
     require(isinstance(labels, tuple), "its labels are not plain text")
-    best = b.op("ArgMax", raw, axis=1, keepdims=0)
-    if labels != tuple(range(len(weights))):
-        best = b.op("Gather", np.array(labels, node.y.dtype), best)
-    return [best, scores]
+    best = b.op("ArgMax", scores, axis=1, keepdims=0)
+    is_index = labels == tuple(range(scores.shape[1]))
+    return best if is_index else b.op("Gather", np.array(labels, node.y.dtype), best)
 
 
 @rewrite(
@@ -190,6 +193,39 @@ def support_vectors_as_layers(b: Rewriter, node: Node) -> Value:
         x = _kernel(b, node, x, _numbers(node, "support_vectors").reshape(-1, x.shape[1]))
     weights = _numbers(node, "coefficients").reshape(1, -1)
     return b.op("Gemm", x, weights, _numbers(node, "rho")[:1], transB=1)
+
+
+@rewrite(
+    _ML + "SVMClassifier",
+    phase="open",
+    examples=[
+        f"x[9,2] | label, y = ai.onnx.ml.SVMClassifier<support_vectors={_SIX}, {classes}, "
+        'kernel_type="RBF", kernel_params=[0.25,0.0,3.0]>(x)'
+        for classes in (
+            "vectors_per_class=[2,1], classlabels_ints=[0,1], coefficients=[1.0,0.5,-1.5], "
+            "rho=[0.1]",
+            f"vectors_per_class=[1,1,1], classlabels_ints=[4,2,9], coefficients={_SIX}, "
+            "rho=[0.1,-0.3,0.2]",
+        )
+    ],
+)
+def class_pairs_as_layers(b: Rewriter, node: Node) -> Replacement:
+    """A support vector classifier is its kernel, a Gemm for all pairs of classes, and a vote."""
+    require(not node["prob_a"], "its probabilities are found by iteration")
+    require(node["post_transform"] == "NONE", "it transforms its scores")
+    x, counts = _rows(b, node.x), _numbers(node, "vectors_per_class").astype(int)
+    x = _kernel(b, node, x, _numbers(node, "support_vectors").reshape(-1, x.shape[1]))
+    owners, classes = np.repeat(np.arange(counts.size), counts), np.eye(counts.size, dtype=FLOAT32)
+    duals = _numbers(node, "coefficients").reshape(-1, owners.size)
+    first, second = np.triu_indices(counts.size, 1)
+    weights = duals[second - 1] * (owners == first[:, None]) + duals[first] * (
+        owners == second[:, None]
+    )
+    scores = b.op("Gemm", x, weights, _numbers(node, "rho"), transB=1)
+    wins = b.cast(b.op("Greater", scores, 0), FLOAT32)
+    votes = b.op("Gemm", wins, classes[first] - classes[second], classes[second].sum(axis=0))
+    both = b.concat([b.op("Neg", scores), scores], 1) if counts.size == 2 else scores
+    return [_label(b, node, votes), both]
 
 
 def _kernel(b: Rewriter, node: Node, x: Value, vectors: Array) -> Value:

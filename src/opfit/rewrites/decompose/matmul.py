@@ -12,7 +12,7 @@ import numpy as np
 from opfit.ir.builder import Builder
 from opfit.ir.graph import Node, Value
 from opfit.ir.views import trace
-from opfit.rewrites.base import Rewriter, require, require_float, rewrite
+from opfit.rewrites.base import Rewriter, require, require_copies, require_float, rewrite
 from opfit.rewrites.layout.contraction import contraction, einsum_labels, extent
 from opfit.rewrites.layout.layouts import Layout
 
@@ -201,26 +201,24 @@ def _simple_term(
     return b.reshape(x, [x.shape[axis] for axis in long]), [labels[axis] for axis in long]
 
 
-@rewrite("Det", examples=[f"x[4,{n},{n}] | y = Det(x)" for n in (1, 2, 3)])
-def determinant_by_cofactors(b: Rewriter, node: Node) -> Value:
-    """A determinant of up to three rows is a sum of products."""
-    size = node.x.shape[-1]
-    require(size <= 3, "a larger matrix needs pivots")
-    x = b.reshape(node.x, (-1, size, size))
-    if size == 3:  # With the first row's direction taken out of the others, less cancels.
-        top, others = b.slice(x, 1, 0, 1), b.slice(x, 1, 1, 3)
-        peak = b.op("ReduceMax", b.op("Abs", top), axes=(2,))
-        unit = b.div(top, b.clip(peak, 1 / b.largest(x.dtype), None))
-        along, length = (b.op("ReduceSum", b.mul(rows, unit), axes=(2,)) for rows in (others, unit))
-        x = b.concat([top, b.sub(others, b.mul(b.div(along, b.clip(length, 1, None)), unit))], 1)
-    flat = b.reshape(x, (-1, size * size))
-
-    def minor(row: int, columns: list[int]) -> Value:
-        cells = [b.slice(flat, 1, row * size + c, row * size + c + 1) for c in columns]
-        if len(cells) == 1:
-            return cells[0]
-        rests = ([c for c in columns if c != column] for column in columns)
-        terms = [b.mul(cell, minor(row + 1, rest)) for cell, rest in zip(cells, rests)]
-        return b.sub(reduce(b.add, terms[::2]), terms[1])
-
-    return b.reshape(minor(0, list(range(size))), node.y.shape)
+@rewrite("Det", finite_only=True, examples=[f"x[4,{n},{n}] | y = Det(x)" for n in (1, 2, 3, 5)])
+def determinant_by_reflections(b: Rewriter, node: Node) -> Value:
+    """A determinant is a product over Householder reflections, which need no pivots."""
+    require_copies(8 * node.x.shape[-1])
+    x, factors = b.reshape(node.x, (-1, *node.x.shape[-2:])), []
+    while (size := x.shape[1]) > 2:
+        column, rest = b.slice(x, 2, 0, 1), b.slice(x, 2, 1, size)
+        peak = b.op("ReduceMax", b.op("Abs", column), axes=(1,))
+        unit = b.div(column, b.clip(peak, 1 / b.largest(x.dtype), None))  # No square overflows.
+        first, length = b.slice(unit, 1, 0, 1), b.op("ReduceL2", unit, axes=(1,))
+        sign = b.sub(1, b.mul(b.cast(b.op("Less", first, 0), x.dtype), 2))
+        diagonal, tail = b.mul(sign, length), b.slice(unit, 1, 1, size)
+        normal = b.concat([b.add(first, diagonal), tail], 1)
+        half_square = b.clip(b.mul(diagonal, b.add(first, diagonal)), 1e-4, None)
+        along = b.div(b.op("ReduceSum", b.mul(normal, rest), axes=(1,)), half_square)
+        x = b.sub(b.slice(rest, 1, 1, size), b.mul(tail, along))
+        factors.append(b.mul(diagonal, peak))
+    if size == 2:
+        cells = [b.slice(b.reshape(x, (-1, 1, 4)), 2, index, index + 1) for index in range(4)]
+        x = b.sub(b.mul(cells[0], cells[3]), b.mul(cells[1], cells[2]))
+    return b.reshape(reduce(b.mul, factors, x), node.y.shape)

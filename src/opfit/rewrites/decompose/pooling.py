@@ -12,7 +12,7 @@ from opfit.ir import params
 from opfit.ir.graph import Array, Node, Value
 from opfit.ir.params import Window
 from opfit.ir.schemas import POOLS
-from opfit.rewrites.base import Rewriter, require, require_copies, require_float, rewrite
+from opfit.rewrites.base import Rewriter, known, require, require_copies, require_float, rewrite
 from opfit.rewrites.decompose.convolutions import padded
 
 _X = "x[1,2,7,8] | y = "
@@ -206,3 +206,38 @@ def lp_pool_as_average(b: Rewriter, node: Node) -> Value:
     else:
         mean, count = b.op("GlobalAveragePool", powers), math.prod(x.shape[2:])
     return b.op("Pow", b.mul(mean, count), 1 / p)
+
+
+@rewrite(
+    "MaxRoiPool",
+    exactness="exact",
+    examples=[
+        "x[2,3,7,8] #r=[[1.0,1.0,0.0,13.0,9.0],[0.0,8.0,5.0,30.0,5.0]] | "
+        "y = MaxRoiPool<pooled_shape=[2,3], spatial_scale=0.5>(x, r)"
+    ],
+)
+def roi_pool_as_gathers(b: Rewriter, node: Node) -> Value:
+    """MaxRoiPool of constant boxes gathers each bin's cells, and takes their maximum."""
+    boxes, parts = known(node.input(1)), []
+    require_copies(len(boxes))
+    require(b.is_finite, "it gives the lowest float for -inf")
+    scaled = boxes[:, 1:] * np.float32(node["spatial_scale"])
+    corners = np.trunc(scaled + np.copysign(0.5, scaled)).astype(np.int64)
+    for sample, box in zip(boxes[:, 0].astype(int).tolist(), corners):
+        y, filled = b.slice(node.x, 0, sample, sample + 1), []
+        for axis, (start, end) in ((2, box[1::2]), (3, box[::2])):
+            size, bins = node.x.shape[axis], node.y.shape[axis]
+            edges = np.arange(bins + 1, dtype=np.float32) * np.float32(
+                max(end - start + 1, 1) / bins
+            )
+            low = (np.floor(edges[:-1]).astype(int) + start).clip(0, size)
+            high = (np.ceil(edges[1:]).astype(int) + start).clip(0, size)
+            # A short bin repeats its last cell.
+            cells = np.minimum(
+                low[:, None] + np.arange(max((high - low).max(), 1)), high[:, None] - 1
+            )
+            y = b.op("Gather", y, cells.clip(0), axis=axis)
+            y = b.op("ReduceMax", y, axes=(axis + 1,), keepdims=0)
+            filled.append(high > low)
+        parts.append(b.op("Where", np.outer(*filled), y, 0))
+    return b.concat(parts, 0)

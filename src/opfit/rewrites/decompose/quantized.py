@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from opfit.analysis.qdq import paired_quantizer
+from opfit.analysis.work import macs
 from opfit.ir import params
 from opfit.ir.builder import Builder
 from opfit.ir.graph import FLOAT32, Node, Value
@@ -100,6 +101,28 @@ def qlinear_as_qdq(b: Rewriter, node: Node) -> Value:
     window = params.window(node).attributes() | {"group": node["group"]} if is_conv else {}
     y = b.op("Conv" if is_conv else "MatMul", *operands, **window)
     return b.op("QuantizeLinear", y, y_scale, y_zero)
+
+
+@rewrite(
+    "ConvInteger",
+    "MatMulInteger",
+    phase="fallback",
+    exactness="exact",
+    examples=[
+        "uint8 x[2,8] int8 #w[8,4] uint8 #z=9 | y = MatMulInteger(x, w, z)",
+        "uint8 x[1,2,4,4] uint8 #w[3,2,2,2] uint8 #z=9 | "
+        "y = ConvInteger<pads=[1,0,0,1]>(x, w, z, z)",
+    ],
+)
+def integer_product_as_floats(b: Rewriter, node: Node) -> Value:
+    """A product of codes whose sums the device's floats hold is computed in those."""
+    require(b.holds_integers(255**2 * macs(node) / node.y.size, FLOAT32), "the sums may not fit")
+    centred = []
+    for codes, zero in zip(node.operands, (node.input(2), node.input(3))):
+        require(zero is None or zero.size == 1, "a zero point varies")
+        x = b.cast(codes, FLOAT32)
+        centred.append(b.sub(x, b.reshape(b.cast(zero, FLOAT32), ())) if zero else x)
+    return b.carry(b.op(node.op.removesuffix("Integer"), *centred, **node.attrs), node.y.dtype)
 
 
 @rewrite(

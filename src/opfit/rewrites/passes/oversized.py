@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from opfit.ir import params
 from opfit.ir.builder import Builder, rebuild
-from opfit.ir.graph import Graph, Node, Value, nodes_between
+from opfit.ir.graph import FLOATS, Graph, Node, Value, nodes_between
 from opfit.ir.shape_inference import ShapeError
 from opfit.rewrites.base import Declined
 from opfit.rewrites.decompose.tiling import fewest_tiles, in_tiles
@@ -26,6 +26,8 @@ def split_oversized(
 
     def edit(old: Node, node: Node) -> Sequence[Value] | None:
         if old not in refused or not node.static or params.has_runtime_parameters(node):
+            return None
+        if node.x.dtype not in FLOATS:  # Masks and indices are refused for their type.
             return None
         b.origin = node.origin.through(SPLIT_OVERSIZED)
         with suppress(Declined, ShapeError):
