@@ -15,7 +15,8 @@ from opfit.api.blueprint import Blueprint
 from opfit.folder.writer import remove_stages
 from opfit.pipeline.driver import Compiled
 from opfit.pipeline.outcome import fit_result
-from opfit.pipeline.parts import Built, Part, Settings, build, build_for_host
+from opfit.pipeline.parts import Built, Part, Settings, build, build_for_host, build_like
+from opfit.pipeline.sharing import Unlike
 from opfit.results.fit import FitResult
 from opfit.runtime.observing import measure_sizes
 from opfit.specialize.regions import may_need_tiles
@@ -43,15 +44,18 @@ class Assembly:
     directory: Path
     """Both as the result is to show them."""
     _built: dict[str, Compiled] = field(default_factory=dict)
+    _warnings: dict[str, str] = field(default_factory=dict)
 
     def variants(self, blueprint: Blueprint) -> list[Variant]:
         """In the blueprint's order, or else only the first that fails."""
         for donor in blueprint.donors:
-            if (variant := self._variant(donor)).result.failure:
+            if not self.settings.rounds:  # There is nothing to measure, and so nothing to write.
+                self._built[donor.name] = build(donor, self.settings, None, self.pool).compiled
+            elif (variant := self._variant(donor)).result.failure:
                 return [variant]
             remove_stages(self.folder, donor.name)
         found = {}
-        for whole in sorted(blueprint.variants, key=lambda part: part.donor is not None):
+        for whole in sorted(blueprint.variants, key=lambda part: part.loan is not None):
             found[whole] = variant = self._variant(whole)
             if variant.result.failure:
                 return [variant]
@@ -68,7 +72,10 @@ class Assembly:
         built = self._build(whole)
         result = self._result(whole, built.compiled, _sizes(whole))
         if cut and cut.verification:
-            warning = f"Tiles were tried, and left out. {cut.verification.failure}"
+            self._warnings[whole.name] = (
+                f"Tiles were tried, and left out. {cut.verification.failure}"
+            )
+        if warning := self._warnings.get(whole.name):
             result = replace(result, warnings=(*result.warnings, warning))
         return Variant(whole, [built], built.compiled, result)
 
@@ -91,8 +98,16 @@ class Assembly:
         return Variant(whole, parts, compiled, replace(result, tiles=tuple(filter(None, tiles))))
 
     def _build(self, part: Part) -> Built:
-        donor = self._built.get(part.donor or "") if part.donor else None
-        built = build(part, self.settings, self.folder, self.pool, donor)
+        settings, donor = self.settings, part.loan and self._built.get(part.loan.donor)
+        if donor and donor.placed.places_work:
+            try:
+                return build_like(part, settings, self.folder, self.pool, donor)
+            except Unlike as why:
+                self._warnings[part.name] = (
+                    f"Variant {part.name} was compiled on its own, and may have weights and scales "
+                    f"of its own: with the shared ones, {why}."
+                )
+        built = build(part, settings, self.folder, self.pool)
         self._built[part.name] = built.compiled
         return built
 

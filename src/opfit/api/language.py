@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from msgspec import structs
 
+from opfit.analysis.work import macs
 from opfit.api.blueprint import Blueprint
 from opfit.api.check import Pinning, load_pinned
 from opfit.errors import OpfitError
@@ -21,6 +22,7 @@ from opfit.formats.onnx.source import ModelLike
 from opfit.ir.graph import Graph, Value
 from opfit.pipeline.decoders import measured, recorded_steps, verified
 from opfit.pipeline.parts import Part, Settings
+from opfit.pipeline.sharing import Loan
 from opfit.results.fit import FitResult
 from opfit.results.plan import DECODE, PREFILL, PREPARE, Plan, PlanDecoder
 from opfit.samples.reader import computed, read_samples
@@ -33,6 +35,7 @@ from opfit.specialize.step import Step, new_rows, static_step, with_last_logits
 
 _PREFILL = 32
 _DONOR = "calibration"
+"""A prefill step with the logits of every token. Both delivered steps are made from it."""
 _FEEDBACK_DB = 1.0
 """Calibration sees a float cache. The delivered steps read one that they rounded themselves."""
 
@@ -98,20 +101,19 @@ def language(
     driving = PlanDecoder(decoder.tokens, POSITION, decoder.logits, opened.context, caches, stops)
     parts = [_part(name, opened, step) for name, step in steps.items()]
     first = [Part(PREPARE, _derived(opened, prepare))] if prepare else []
-    donors = []
+    widest = next(iter(steps.values()))
+    donor = replace(parts[0], name=_DONOR, model=_derived(opened, widest.graph), loan=None)
     if calibration is not None:
-        widest = next(iter(steps.values()))
         record = recorded_steps(widest.graph, prepare, driving, sequences[:-1] or sequences)
-        donor = replace(parts[0], name=_DONOR, model=_derived(opened, widest.graph))
-        donors = [replace(donor, calibration=record(widest.graph), margin=_FEEDBACK_DB)]
-        parts = [replace(p, calibration=record(p.model.graph), donor=_DONOR) for p in parts]
+        donor = replace(donor, calibration=record(widest.graph), margin=_FEEDBACK_DB)
+        parts = [replace(part, calibration=record(part.model.graph)) for part in parts]
         others = computed(lambda index: sequences[index].others, len(sequences))
         first = [replace(part, calibration=others) for part in first]
     asked = {name: x for name, x in fed.items() if name not in decoder.prepared}
     return _Language(
         opened.model,
         [*first, *parts],
-        donors,
+        [donor],
         decoder=decoder,
         driving=driving,
         others={**asked, **(prepare.inputs if prepare else {})},
@@ -209,7 +211,10 @@ def _step(opened: _Opened, length: int, others: Mapping[str, Value]) -> Step:
 def _part(name: str, opened: _Opened, step: Step) -> Part:
     caches = {new_rows(cache).output: cache.input for cache in opened.decoder.caches}
     graph = with_last_logits(step.graph, opened.decoder.logits)
-    return Part(name, _derived(opened, graph), caches=caches, host=step.host)
+    head = (node for node in set(step.graph.nodes) - set(graph.nodes) if macs(node))
+    rows = {node.name: graph.inputs[opened.decoder.tokens].size for node in head}
+    loan = Loan(_DONOR, step.counted, rows)
+    return Part(name, _derived(opened, graph), caches=caches, host=step.host, loan=loan)
 
 
 def _derived(opened: _Opened, graph: Graph) -> Model:

@@ -21,6 +21,7 @@ from opfit.formats.onnx.pins import Pins, pin, require_static
 from opfit.formats.onnx.source import ModelLike
 from opfit.ir.graph import Graph, Value
 from opfit.pipeline.parts import Part, Settings
+from opfit.pipeline.sharing import Loan
 from opfit.results.fit import FitResult
 from opfit.results.plan import Plan, PlanPadding
 from opfit.samples.images import is_image
@@ -92,8 +93,8 @@ def sized(
             and not any(map(is_image, (*filter(None, samples),)[0].files))
         ):
             warnings.append(f"The samples were cut or repeated to the size of variant {name}.")
-        donor = None if loaded is models[-1] else names[-1]
-        parts.append(Part(name, loaded, samples[0], samples[1], states, donor=donor))
+        loan = None if loaded is models[-1] else Loan(names[-1])
+        parts.append(Part(name, loaded, samples[0], samples[1], states, loan=loan))
     if len(models) == 1:
         return Blueprint(models[0], [replace(parts[0], name="")])
     return _Sizes(models[-1], parts, (), find_padding(models), warnings)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from opfit.handoff.scripts import CMD, SH
 from opfit.results.plan import PREFILL, PREPARE, Plan
 
 _PARTS = """Each of these is compiled on its own, and has its own README, commands and reference
@@ -36,12 +37,20 @@ def write_overview(folder: Path, plan: Plan, parts: Sequence[str]) -> None:
     """`parts` are the subfolders. With none, the README that is there gains a section."""
     readme, driving = folder / "README.md", list(_driving(plan))
     if parts:
-        scripts = [f"{part}/next.sh" for part in parts if (folder / part / "next.sh").exists()]
+        runs = {SH: ["sh", "{}/next.sh"], CMD: ["{}\\next.cmd"]}
+        for shell, words in runs.items():
+            name = f"next.{shell.suffix}"
+            having = [part for part in parts if (folder / part / name).exists()]
+            if lines := [shell.run(*(word.format(part) for word in words)) for part in having]:
+                script = "\n".join([*shell.head, "", *lines, ""])
+                (folder / name).write_text(script, "utf-8", newline=shell.newline)
         listed = "\n".join(f"- [{part}]({part}/README.md)" for part in parts)
-        text = ["# Next step", _PARTS, listed, *["`sh next.sh` runs them all."] * bool(scripts)]
-        if scripts:
-            lines = ["#!/bin/sh", "set -e", 'cd "$(dirname "$0")"', *(f"sh {s}" for s in scripts)]
-            (folder / "next.sh").write_text("\n".join([*lines, ""]), "utf-8", newline="\n")
+        text = [
+            "# Next step",
+            _PARTS,
+            listed,
+        ]
+        text += ["`sh next.sh` runs the commands of all."] * (folder / "next.sh").exists()
     else:
         text = [readme.read_text("utf-8").rstrip()]
     text += ["## Driving the stages", *driving] * bool(driving)

@@ -40,8 +40,6 @@ class Job(Struct, frozen=True):
     progress: Progress = silent
     part: str = ""
     """What the files are named after, where the folder has several parts."""
-    donor: Compiled | None = None
-    """Another size of the model, whose weights and scales this one is to have."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,7 +112,7 @@ def _attempt(job: Job, retry: Retry, normalized: Build) -> Compiled | Retry:
     compiled = replace(compiled, files=files)
     if verifier:
         job.progress("Verifying", 0, 0)
-        compiled = _verified(compiled, verifier)
+        compiled = verified(compiled, verifier)
         if compiled.verification and not compiled.verification.passed:
             from opfit.pipeline.bisection import without_culprit  # Late: few runs get here.
 
@@ -147,7 +145,7 @@ def _place_better(compiled: Compiled, retry: Retry, normalized: Graph) -> Retry 
     return replace(retry, as_written={**in_vain, **retry.as_written}, earlier_attempts=tried)
 
 
-def _verified(compiled: Compiled, verifier: Verifier) -> Compiled:
+def verified(compiled: Compiled, verifier: Verifier) -> Compiled:
     exact = verify_exact_passes(verifier, compiled.build, compiled.files)
     if not exact.passed:
         return replace(compiled, verification=exact)

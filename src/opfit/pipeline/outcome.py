@@ -22,8 +22,6 @@ from opfit.pipeline.placement import LEAST_SHARE
 from opfit.results.check import CheckResult
 from opfit.results.fit import FitResult
 from opfit.results.placement import Placement
-from opfit.results.quantization import Quantization
-from opfit.samples.splitting import MOST_CERTIFYING
 from opfit.targets.legality import LegalityChecker
 
 _MAX_HOST_SHARE = 0.01
@@ -112,15 +110,7 @@ def _repeated(
 
 
 def _promoted(compiled: Compiled) -> dict[str, str]:
-    """The precision of each node that has a higher one than the rest, by its output's name."""
-    base = compiled.context.target.checker.precision
-    stages = compiled.quantized.stages.values() if compiled.quantized else ()
-    return {
-        node.y.name: precision
-        for stage in stages
-        for node, precision in stage.precisions.items()
-        if precision != base
-    }
+    return compiled.quantized.promoted if compiled.quantized else {}
 
 
 def _work_growth(before: Placement, after: Placement) -> float:
@@ -165,7 +155,9 @@ def _failure(compiled: Compiled, after: Placement, check_command: str) -> tuple[
             "Give samples like those that the model will see.",
         )
     if compiled.accuracy and not compiled.accuracy.passed:
-        return _under_the_floor(compiled.accuracy, is_quantized=bool(compiled.quantized))
+        from opfit.pipeline.accuracy import under_the_floor
+
+        return under_the_floor(compiled.accuracy, is_quantized=bool(compiled.quantized))
     return None
 
 
@@ -173,26 +165,6 @@ def _next_step(compiled: Compiled, directory: Path, does_fit: bool) -> str:
     follow = f"Follow {directory / 'vendor' / 'README.md'}."
     hint = None if does_fit else _hint(compiled)
     return f"{hint} Or: {follow}" if hint else follow
-
-
-def _under_the_floor(report: Quantization, is_quantized: bool) -> tuple[str, str]:
-    worst = min(report.outputs, key=lambda output: output.sqnr)
-    (low, high), floor = worst.interval, f"the floor of {report.min_sqnr:g} dB"
-    count = report.held_out_samples
-    inputs = (
-        "generated inputs" if report.on_probes else f"{count} held-out sample{'s' * (count > 1)}"
-    )
-    reach = f"{low:.1f} dB" if f"{low:.1f}" == f"{high:.1f}" else f"{low:.1f} to {high:.1f} dB"
-    cause = f"Output {worst.name!r} reaches {reach} in {report.precision} on {inputs}"
-    if (low + high) / 2 >= report.min_sqnr and report.held_out_samples < MOST_CERTIFYING:
-        option = "--calibration" if report.calibration_samples else "--inputs"
-        return f"{cause}: too few to be sure of {floor}.", f"Run again with more {option} samples."
-    remedies = [f"--host {shell.quote(layer.name)}" for layer in report.blamed[:1]]
-    remedies += ["real --inputs"] * report.on_probes + ["--calibration"] * (not is_quantized)
-    return (
-        f"{cause}, under {floor}.",
-        f"Run again with {', or '.join([*remedies, 'a lower --min-sqnr'])}.",
-    )
 
 
 def _hint(compiled: Compiled) -> str | None:

@@ -18,6 +18,7 @@ from opfit.formats.onnx.load import Model
 from opfit.pipeline import options
 from opfit.pipeline.driver import Compiled, Job, compile_model
 from opfit.pipeline.pass_manager import Context
+from opfit.pipeline.sharing import Loan, compile_like
 from opfit.progress import Progress
 from opfit.results.plan import PlanDirection
 from opfit.rewrites.base import Rewrite
@@ -44,8 +45,7 @@ class Part:
     caches: States = field(default_factory=dict)
     host: Mapping[str, str] = field(default_factory=dict)
     """Nodes that belong on the host, by name, each with the reason."""
-    donor: str | None = None
-    """The part whose weights and scales it takes, if that is quantized."""
+    loan: Loan | None = None
     directions: tuple[PlanDirection, ...] = ()
     """How it is tiled, if it is."""
     margin: float = 0
@@ -121,21 +121,40 @@ class Built(NamedTuple):
     compiled: Compiled
 
 
-def build(
-    part: Part, settings: Settings, folder: Path, pool: Executor, donor: Compiled | None = None
-) -> Built:
-    """Compile a part, and write its stages."""
+def build(part: Part, settings: Settings, folder: Path | None, pool: Executor) -> Built:
+    """Compile a part, and write its stages if there is a folder."""
     context = replace(settings.context(part), quantization=settings.quantization(part))
+    job = _job(part, settings, folder, pool if settings.verify and folder else None)
+    return Built(part, job, compile_model(job, context))
+
+
+def build_like(
+    part: Part, settings: Settings, folder: Path, pool: Executor, donor: Compiled
+) -> Built:
+    """From the donor's stages. Raises `Unlike`."""
+    assert part.loan
+    job, config = _job(part, settings, folder, pool), donor.context.quantization
+    if config:  # The samples keep their roles, so those that certify took no part in any choice.
+        from opfit.verify.probes import plain_probes
+
+        given = part.calibration or part.samples
+        samples = given and config.samples and given.picked(config.samples.indices)
+        probes = config.probes and plain_probes(part.model.graph)
+        config = replace(config, samples=samples, probes=probes)
+    context = replace(donor.context, quantization=config)
+    return Built(part, job, compile_like(job, context, donor, part.loan))
+
+
+def _job(part: Part, settings: Settings, folder: Path | None, pool: Executor | None) -> Job:
     verifier, device = None, settings.device
-    if settings.verify:
+    if pool:
         from opfit.verify.verifier import Verifier
 
         # onnxruntime runs the original on one core while the graph is rewritten on another.
         verifier = pool.submit(Verifier, part.model, part.verified_on)
     unquantized = device if device and device.scheme and not settings.rounds else None
     floor, progress = settings.min_sqnr, settings.progress
-    job = Job(part.model, folder, verifier, unquantized, floor, progress, part.name, donor)
-    return Built(part, job, compile_model(job, context))
+    return Job(part.model, folder, verifier, unquantized, floor, progress, part.name)
 
 
 def build_for_host(part: Part, settings: Settings, folder: Path, why: str) -> Built:

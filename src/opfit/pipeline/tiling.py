@@ -59,7 +59,6 @@ def cut_into_parts(whole: Part, settings: Settings) -> Cut | None:
             samples[index],
             calibration[index],
             host=_bookkeeping(piece.graph),
-            donor=whole.donor and _name(whole.donor, index, piece),
             directions=piece.directions,
             margin=margin * bool(piece.directions),
         )

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -43,7 +44,7 @@ class Positions:
     @cached_property
     def own(self) -> Value:
         """The position of each token of the step, as [1, length]."""
-        return self._b.add(self._count, np.arange(self._length)[np.newaxis])
+        return _named(self._b.add(self._count, np.arange(self._length)[np.newaxis]), "own")
 
     def varies(self, value: Value) -> bool:
         """Whether a value of the open graph is constant at any one count, but not the same."""
@@ -61,11 +62,13 @@ class Positions:
                 raise ShapeError(f"{value.name!r} grows with the cache, but not as its keys do")
             result = b.op("Gather", result, self._keys, axis=axis)
         # No row of such a mask is hidden whole, so a modest fill does what a huge one did.
-        return b.op("Max", result, -TAME_FILL) if few != full and result.dtype in FLOATS else result
+        is_mask = few != full and result.dtype in FLOATS
+        return _named(b.op("Max", result, -TAME_FILL) if is_mask else result, value.name)
 
     def hiding(self, mask: Value, window: int | None = None) -> Value:
         """An additive mask that also hides later tokens, unused slots and keys out of reach."""
-        return self._b.op("Where", self._visible(window), mask, -TAME_FILL)
+        visible = _named(self._visible(window), f"visible_{window or 'all'}")
+        return self._b.op("Where", visible, mask, -TAME_FILL)
 
     @cached_property
     def _keys(self) -> Value:
@@ -121,26 +124,38 @@ class Positions:
         return self._b.add(grown, np.asarray(full - slope * self._past))
 
 
-def on_host(graph: Graph) -> tuple[Graph, list[str]]:
-    """Each node that reads only the position is made once, under a name of its own; those names.
+class OnHost(NamedTuple):
+    graph: Graph
+    nodes: list[str]
+    """The names of those that read only the position."""
+    results: dict[str, Value]
+    """What `Positions` gave, under names that are the same for a step of any length."""
 
-    Every layer of an export slices the mask anew.
-    """
-    reached = {graph.inputs[POSITION]}
+
+def on_host(graph: Graph) -> OnHost:
+    """With each node that reads only the position made once: every layer slices the mask anew."""
+    reached, results = {graph.inputs[POSITION]}, dict[str, Value]()
     made: dict[Hashable, Node] = {}
 
-    def merge(_: Node, node: Node) -> Sequence[Value] | None:
+    def merge(old: Node, node: Node) -> Sequence[Value] | None:
         if not node.activations or not reached.issuperset(node.activations):
             return None
         key = node.op, frozen(node.attrs), len(node.outputs), *map(_identity, node.inputs)
         if key not in made:
             origin = Origin((f"{POSITION}/{node.op}_{len(made)}",))
-            outputs = [y.twin(f"{origin.nodes[0]}_output_{i}") for i, y in enumerate(node.outputs)]
+            outputs = [y.twin("") for y in node.outputs]
             made[key] = Node(node.op, node.inputs, node.attrs, outputs, origin)
             reached.update(outputs)
+        pairs = zip(old.outputs, made[key].outputs)
+        results.update((x.name, y) for x, y in pairs if x.name.startswith(f"{POSITION}/"))
         return made[key].outputs
 
-    return rebuild(graph, merge), [node.name for node in made.values()]
+    return OnHost(rebuild(graph, merge), [node.name for node in made.values()], results)
+
+
+def _named(value: Value, name: str) -> Value:
+    value.name = value.name or f"{POSITION}/{name.lstrip('/')}"
+    return value
 
 
 def _identity(x: Value | None) -> Hashable:

@@ -29,6 +29,8 @@ class Step(NamedTuple):
     graph: Graph
     host: dict[str, str]
     """The nodes that make masks and positions, by name, each with the reason."""
+    counted: dict[str, Value]
+    """What those nodes give, under names that are the same for a step of any length."""
 
 
 def new_rows(cache: PlanCache) -> PlanCache:
@@ -45,8 +47,8 @@ def static_step(decoder: Decoder, length: int, context: int, others: Mapping[str
             f"The decoder cannot take {length} of {context} tokens in one step: {error}.",
             "Give a --context that the model was trained for, or try --prefill 1.",
         ) from None
-    graph, names = on_host(graph)
-    return Step(graph, dict.fromkeys(names, _HOST_REASON))
+    graph, names, results = on_host(graph)
+    return Step(graph, dict.fromkeys(names, _HOST_REASON), results)
 
 
 def with_last_logits(graph: Graph, logits: str) -> Graph:
