@@ -8,12 +8,23 @@ if TYPE_CHECKING:
     from opfit.api.diff import diff
     from opfit.api.extract import extract
     from opfit.api.fit import fit
+    from opfit.api.generate import generate
     from opfit.api.run import run
     from opfit.errors import OpfitError
     from opfit.report.html import write_report
     from opfit.samples.images import ImageOptions
 
-__all__ = ["ImageOptions", "OpfitError", "check", "diff", "extract", "fit", "run", "write_report"]
+__all__ = [
+    "ImageOptions",
+    "OpfitError",
+    "check",
+    "diff",
+    "extract",
+    "fit",
+    "generate",
+    "run",
+    "write_report",
+]
 __version__ = "0.1.0"
 
 _HOMES = {
@@ -23,6 +34,7 @@ _HOMES = {
     "diff": "opfit.api.diff",
     "extract": "opfit.api.extract",
     "fit": "opfit.api.fit",
+    "generate": "opfit.api.generate",
     "run": "opfit.api.run",
     "write_report": "opfit.report.html",
 }

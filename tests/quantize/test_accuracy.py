@@ -236,8 +236,8 @@ def test_own_error_points_at_the_layer_and_accumulated_error_follows_it(fit):
 
 
 def test_precisions_meet_only_at_conversions(fit):
-    model, feeds = named(CNN)
-    stage = fit(model, like(feeds, 64), "synap", min_sqnr=32).stage()
+    model, feeds = lossy_middle()
+    stage = fit(model, like(feeds), "synap", skip=["fold-into-conv", "mul-as-conv"]).stage()
     types = {
         node.name: {
             constants(stage)[producers(stage)[name].input[2]].dtype.name

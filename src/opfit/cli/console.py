@@ -16,6 +16,7 @@ _PIPED_WIDTH = 80
 _WIDEST = 100
 _REDRAW_SECONDS = 0.1
 _LOG_SECONDS = 5.0
+_LEAST_SECONDS_LEFT = 2
 _BAR_WIDTH = 24
 _ERASE_LINE = "\r\x1b[K"
 
@@ -26,6 +27,7 @@ class Console:
         self._redraws = _is_terminal(sys.stderr)
         self._progress_shown = False
         self._last_progress = time.monotonic()
+        self._task, self._task_done, self._task_start = "", 0, (0.0, 0)
 
     def __enter__(self) -> Self:
         return self
@@ -55,17 +57,31 @@ class Console:
     def progress(self, task: str, done: int, total: int) -> None:
         """One line that is redrawn on a terminal. A log gets a line every few seconds."""
         now = time.monotonic()
+        if task != self._task or done < self._task_done:
+            self._task, self._task_start = task, (now, done)
+        self._task_done = done
         waited = now - self._last_progress
         if waited < (_REDRAW_SECONDS * bool(done) if self._redraws else _LOG_SECONDS):
             return
         self._last_progress = now
         task, count = printable(task), f" {done}/{total}" if total else "..."
+        count += self._time_left(now, done, total)
         if not self._redraws:
             _write(sys.stderr, f"{task}{count}\n")
             return
         bar = f" [{'=' * (_BAR_WIDTH * done // total):<{_BAR_WIDTH}}]" if total else ""
         _write(sys.stderr, _ERASE_LINE + f"{task}{bar}{count}"[: _terminal(sys.stderr).width - 1])
         self._progress_shown = True
+
+    def _time_left(self, now: float, done: int, total: int) -> str:
+        """Of the current task, at the pace that it has had so far."""
+        start, first = self._task_start
+        if not first < done < total:
+            return ""
+        seconds = (now - start) / (done - first) * (total - done)
+        if seconds < _LEAST_SECONDS_LEFT:
+            return ""
+        return f", {seconds:.0f} s left" if seconds < 100 else f", {seconds / 60:.0f} min left"
 
     def _erase_progress(self) -> None:
         if self._progress_shown:
