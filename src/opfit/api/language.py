@@ -196,7 +196,8 @@ def _inputs(
         return given, None
     first = _load(model, pinning, {decoder.switch: False}).graph
     first = first.with_outputs({name: first.outputs[y] for name, y in decoder.prepared.items()})
-    known = specialize(first.nodes, {first.inputs[name]: x for name, x in given.items()})
+    sized = given | {decoder.tokens: Value(first.inputs[decoder.tokens].dtype, (1, 1))}
+    known = specialize(first.nodes, {first.inputs[name]: x for name, x in sized.items()})
     prepare = Graph(
         given, {name: known.get(y, y) for name, y in first.outputs.items()}, first.domains
     )

@@ -63,7 +63,7 @@ class Positions:
             result = b.op("Gather", result, self._keys, axis=axis)
         # No row of such a mask is hidden whole, so a modest fill does what a huge one did.
         is_mask = few != full and result.dtype in FLOATS
-        return _named(b.op("Max", result, -TAME_FILL) if is_mask else result, value.name)
+        return _named(b.op("Max", result, -TAME_FILL) if is_mask else result, f"{value.name}/step")
 
     def hiding(self, mask: Value, window: int | None = None) -> Value:
         """An additive mask that also hides later tokens, unused slots and keys out of reach."""
@@ -107,7 +107,7 @@ class Positions:
     def _open(self, value: Value) -> Value:
         few, full = self._few[value], self._full[value]
         dims = [size if size == other else None for size, other in zip(full.shape, few.shape)]
-        return Value(full.dtype, dims)
+        return _named(Value(full.dtype, dims), value.name)
 
     def _source(self, value: Value) -> Value:
         """Shapes and positions grow in step with the count. The mask is all ones."""
