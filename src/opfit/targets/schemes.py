@@ -16,7 +16,7 @@ from opfit.errors import OpfitError, suggest
 class Format(Struct, frozen=True, forbid_unknown_fields=True):
     """A number type, and for integers the rule that turns a range into a scale."""
 
-    type: Literal["uint8", "int8", "uint16", "int16", "float16", "bfloat16"]
+    type: Literal["int4", "uint8", "int8", "uint16", "int16", "float16", "bfloat16"]
     rule: Literal["affine", "symmetric", "symmetric-full", "fixed-point"] = "affine"
     """affine: all codes span the range, widened to hold zero. symmetric: zero in the middle, and
     the lowest code unused. symmetric-full: that code is used too. fixed-point: symmetric, with a
@@ -30,7 +30,7 @@ class Format(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def bits(self) -> int:
-        return 8 if self.type.endswith("8") else 16
+        return {"4": 4, "8": 8}.get(self.type[-1], 16)
 
     @property
     def is_float(self) -> bool:
@@ -61,10 +61,15 @@ class Scheme(Struct, frozen=True, forbid_unknown_fields=True):
     """For the scale of a LayerNormalization, where that is not stored as activations are."""
     float_norm_parameters: bool = False
     """Whether the scale and bias of a normalization stay float32."""
+    per_token_inputs: bool = False
+    """Whether a product with weights first rounds its input to int8, with a scale for each position
+    that it finds at run time."""
 
     def __post_init__(self) -> None:
         if self.activations.per_channel:
             raise ValueError("activations have one scale for each tensor")
+        if self.activations.bits < 8:
+            raise ValueError("only weights can have 4 bits")
         if self.bias.startswith("int") and (self.activations.is_float or self.weights.is_float):
             raise ValueError("an integer bias needs integer weights and activations")
 

@@ -21,7 +21,7 @@ from opfit.quantize.weights.gptq import gptq, mean_shift
 from opfit.targets.schemes import Format, Scheme
 
 _WORTH_TELLING = 0.1  # Of the weights' norm: filters that carry nothing lose nothing.
-_COARSE = ("uint8", "int8", "bfloat16")
+_COARSE = ("int4", "uint8", "int8", "bfloat16")
 
 
 @dataclass(frozen=True, slots=True)

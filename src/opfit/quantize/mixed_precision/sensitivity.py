@@ -81,6 +81,8 @@ def _errors(
     else:
         coarsest = min(rounding.layers or [layer], key=simulation.level)
         inputs[x] = simulation.rounded(tape[x], simulation.encoding(coarsest, x))
+        if (conversion := simulation.conversion(layer, x)) and conversion.token_axis is not None:
+            inputs[x] = conversion.rounded(inputs[x])
         # Any other layer is run again, since a slope says little of an input that is clipped.
         if rounding.source is None or layer.macs or layer.op == "Add":
             if x in (gradients := given if rounding.source is None else passed):

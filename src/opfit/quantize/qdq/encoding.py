@@ -7,12 +7,14 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from ml_dtypes import iinfo
 
-from opfit.ir.graph import BFLOAT16, FLOAT32, FLOATS, Array, DType
+from opfit.ir.graph import FLOAT32, FLOATS, Array, DType
 from opfit.targets.schemes import Format
 
 # For a tensor of zeros. The product of two such scales, a bias's, is still a normal float32.
-_LEAST_SCALE = 2.0**-40
+LEAST_SCALE = 2.0**-40
+_FRACTIONS, _ERROR_POWER = (1.0, 0.85, 0.7, 0.55), 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,15 +25,25 @@ class Encoding:
     scale: Array = field(default_factory=lambda: np.ones((), FLOAT32))
     zero_point: Array = field(default_factory=lambda: np.zeros((), np.int64))
     axis: int | None = None
+    token_axis: int | None = None
+    """If set, the scale is found at run time, from the largest size along this axis."""
 
     @property
     def is_float(self) -> bool:
         return self.dtype in FLOATS
 
+    @property
+    def bits(self) -> int:
+        return 8 * self.dtype.itemsize if self.is_float else int(iinfo(self.dtype).bits)
+
+    @property
+    def is_signed(self) -> bool:
+        return self.is_float or iinfo(self.dtype).min < 0
+
     @cached_property
     def steps(self) -> tuple[Array, Array]:
         """The least and the greatest number that it holds, in steps from zero."""
-        codes = np.iinfo(self.dtype)
+        codes = iinfo(self.dtype)
         return codes.min - self.zero_point, codes.max - self.zero_point
 
     def equals(self, other: Encoding) -> bool:
@@ -40,7 +52,7 @@ class Encoding:
 
     def shifted_to(self, dtype: DType) -> Encoding:
         """The same numbers in an integer type of the same width."""
-        shift = np.iinfo(dtype).min - np.iinfo(self.dtype).min
+        shift = iinfo(dtype).min - iinfo(self.dtype).min
         return Encoding(dtype, self.scale, np.asarray(self.zero_point + shift), self.axis)
 
     def spread(self, parameter: Array, rank: int) -> Array:
@@ -55,12 +67,17 @@ class Encoding:
             with np.errstate(over="ignore"):
                 return x.astype(self.dtype)
         steps = self._in_steps(x.astype(np.float64))
-        return np.asarray(steps + self.spread(self.zero_point, x.ndim), self.dtype)
+        codes = np.asarray(steps + self.spread(self.zero_point, x.ndim))
+        return (codes if self.bits >= 8 else codes.astype(np.int8)).astype(self.dtype)
 
     def rounded(self, x: Array) -> Array:
         """The float32 numbers that `x` reads back as."""
         if self.is_float:
             return self.codes(x).astype(FLOAT32)
+        if self.token_axis is not None:
+            peaks = np.abs(x).max(self.token_axis, keepdims=True)
+            scale = np.maximum(peaks / np.float32(self.steps[1]), np.float32(LEAST_SCALE))
+            return np.asarray(np.rint(x / scale) * scale)
         steps = self._in_steps(x)
         steps *= self.spread(self.scale, x.ndim)
         return steps
@@ -73,7 +90,7 @@ class Encoding:
 
 
 def dtype_for(form: Format) -> DType:
-    return BFLOAT16 if form.type == "bfloat16" else np.dtype(form.type)
+    return np.dtype(form.type)  # Importing ml_dtypes has taught numpy the narrow types' names.
 
 
 def encode_range(
@@ -83,11 +100,11 @@ def encode_range(
     dtype = dtype_for(form)
     if form.is_float:
         return Encoding(dtype)
-    codes = np.iinfo(dtype)
+    codes = iinfo(dtype)
     low = np.asarray(low, np.float64)
     high = np.maximum(np.maximum(high, low + form.min_range), 0)
     low = np.minimum(low, 0)
-    floor = np.maximum(least_scale, _LEAST_SCALE)
+    floor = np.maximum(least_scale, LEAST_SCALE)
     zero_point = np.zeros(low.shape)
     match form.rule:
         case "affine":
@@ -111,5 +128,10 @@ def encode_constant(
         axis, least_scale = None, np.max(least_scale)
     others = tuple(other for other in range(data.ndim) if other != axis)
     finite = np.isfinite(data)
-    low = data.min(others, initial=0, where=finite)
-    return encode_range(form, low, data.max(others, initial=0, where=finite), axis, least_scale)
+    low, high = (pick(data, others, initial=0, where=finite) for pick in (np.min, np.max))
+    if form.bits < 8:  # With so few codes, it pays to clip the largest weights.
+        tried = [encode_range(form, low * x, high * x, axis, least_scale) for x in _FRACTIONS]
+        errors = [(np.abs(each.rounded(data) - data) ** _ERROR_POWER).sum(others) for each in tried]
+        best = np.take(_FRACTIONS, np.argmin(errors, axis=0))
+        low, high = low * best, high * best
+    return encode_range(form, low, high, axis, least_scale)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,7 +19,7 @@ def encoding_of(node: Node | None) -> Encoding | None:
     """What a DequantizeLinear undoes, if that is one fixed scale, or one for each channel."""
     if not node or node.op != "DequantizeLinear" or node["block_size"]:
         return None
-    if node.x.dtype.kind not in "iu" or not all(v.constant for v in node.operands[1:]):
+    if "int" not in node.x.dtype.name or not all(v.constant for v in node.operands[1:]):
         return None
     scale, zero_point = node.operands[1].data, node.input(2)
     shape = () if scale.size == 1 else scale.shape
@@ -28,16 +29,24 @@ def encoding_of(node: Node | None) -> Encoding | None:
 
 
 def imported_encoding(weight: Value, form: Format) -> Encoding | None:
-    encoding = encoding_of(weight.producer)
-    return encoding and _with_sign_of(form, encoding)
+    """Codes of 8 bits that 4 can hold are taken as such, where the format has 4."""
+    node = weight.producer
+    if not node or not (encoding := encoding_of(node)):
+        return None
+    if form.bits < encoding.bits == 8 and not encoding.zero_point.any():
+        narrow = replace(encoding, dtype=dtype_for(form))
+        if (
+            narrow.steps[0].max() <= node.x.data.min()
+            and node.x.data.max() <= narrow.steps[1].min()
+        ):
+            return narrow
+    return _with_sign_of(form, encoding)
 
 
 def _with_sign_of(form: Format, encoding: Encoding) -> Encoding:
     """The same numbers in the format's type, if that is as wide."""
-    dtype = dtype_for(form)
-    if form.is_float or dtype.itemsize != encoding.dtype.itemsize:
-        return encoding
-    return encoding.shifted_to(dtype)
+    is_alike = not form.is_float and form.bits == encoding.bits
+    return encoding.shifted_to(dtype_for(form)) if is_alike else encoding
 
 
 def strip_pairs(graph: Graph, form: Format) -> tuple[Graph, dict[Value, Encoding]]:

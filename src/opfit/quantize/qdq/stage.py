@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from opfit.formats.onnx.save import save
+from opfit.ir.builder import Builder
 from opfit.ir.graph import FLOAT32, INT64, Graph, Node, Origin, Value
 from opfit.ir.serialize import lowest_opset
 from opfit.ir.types import code_of
-from opfit.quantize.qdq.encoding import Encoding
+from opfit.quantize.qdq.encoding import LEAST_SCALE, Encoding
 from opfit.targets.schema import Target
 
 _PER_AXIS_OPSET = 13
@@ -65,7 +66,7 @@ class QuantizedStage:
 
 
 def save_quantized(graph: Graph, path: Path, target: Target) -> None:
-    """At the target's opset, unless that lacks scales by channel (13) or 16-bit codes (21)."""
+    """At the target's opset, unless that lacks scales by channel (13) or 4 and 16-bit codes (21)."""
     has_axis = any(node.op == "DequantizeLinear" and node.attrs for node in graph.nodes)
     least = max(target.opset, _PER_AXIS_OPSET if has_axis else 0)
     save(graph, path, lowest_opset(graph, least), target.ir_version)
@@ -74,6 +75,12 @@ def save_quantized(graph: Graph, path: Path, target: Target) -> None:
 def _rounded(x: Value, encoding: Encoding, name: str) -> Value:
     if encoding.dtype == INT64:  # ONNX cannot dequantize it. The floats are already rounded.
         return x
+    if encoding.token_axis is not None:
+        b = Builder()
+        b.origin = Origin((name,))
+        peaks = b.op("ReduceMax", b.op("Abs", x), axes=(encoding.token_axis,))
+        scale = b.op("Max", b.div(peaks, float(encoding.steps[1])), LEAST_SCALE)
+        return b.mul(b.op("Round", b.div(x, scale)), scale)
     if encoding.is_float:
         down, up, parameters = "Cast", "Cast", []
         down_attrs, up_attrs = {"to": code_of(encoding.dtype)}, {"to": code_of(FLOAT32)}

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import TypeAlias
+
+import numpy as np
 
 from opfit.ir.graph import FLOAT16, FLOAT32, Array, Value
 from opfit.ir.types import code_of
@@ -39,12 +42,12 @@ class Simulation:
         return Simulation(self.calibration, self.precisions, levels)
 
     def narrow_shares(self) -> tuple[float, float]:
-        """The shares of the multiply-adds that have 8-bit weights, and 8-bit activations too."""
+        """The shares of the multiply-adds with weights of 8 bits or fewer, and 8-bit activations."""
         weights = both = total = 0
         for layer in self.network.layers:
             precision = self.precision(layer)
             total += layer.macs
-            weights += layer.macs * (precision.factor_bits(layer) == 8)
+            weights += layer.macs * (precision.factor_bits(layer) <= 8)
             both += layer.macs * (precision.activation_bits == 8)
         if not total:
             return (float(self.precisions[0].activation_bits == 8),) * 2
@@ -64,6 +67,9 @@ class Simulation:
         """The encoding that a layer converts an input to, where it arrives in another."""
         if not layer.nodes or value not in self.network.sources:
             return None
+        scheme, form = self.precision(layer).scheme, layer.linear
+        if scheme and scheme.per_token_inputs and form and not form.is_channel_scale:
+            return _per_token(form.channel_axis)
         wanted = self.encoding(layer, value)
         return None if wanted is self.encoding(self.network.sources[value][0], value) else wanted
 
@@ -79,18 +85,20 @@ class Simulation:
 
     def compute(self, layer: Layer, inputs: list[Array]) -> list[Array]:
         inputs = [self.rounded(x, self.conversion(layer, v)) for v, x in zip(layer.inputs, inputs)]
-        return self._on_converted(layer, inputs)
+        constants = {value: stored.data for value, stored in self.stored(layer).items()}
+        outputs = self.network.exact(layer, inputs, constants)
+        if layer.keeps_scale:
+            return outputs
+        return [self.rounded(y, self.encoding(layer, v)) for v, y in zip(layer.outputs, outputs)]
 
     def alone(self, layer: Layer, exact_inputs: list[Array]) -> list[Array]:
         """A layer's outputs, as if nothing before it had been rounded."""
         inputs = [
             self.rounded(x, self.encoding(layer, v)) for v, x in zip(layer.inputs, exact_inputs)
         ]
-        return self._on_converted(layer, inputs)
+        return self.compute(layer, inputs)
 
-    def _on_converted(self, layer: Layer, inputs: list[Array]) -> list[Array]:
-        constants = {value: stored.data for value, stored in self.stored(layer).items()}
-        outputs = self.network.exact(layer, inputs, constants)
-        if layer.keeps_scale:
-            return outputs
-        return [self.rounded(y, self.encoding(layer, v)) for v, y in zip(layer.outputs, outputs)]
+
+@cache
+def _per_token(axis: int) -> Encoding:
+    return Encoding(np.dtype("int8"), token_axis=axis)
