@@ -663,3 +663,37 @@ def test_a_detector_picks_its_queries_within_one_stage(fit, target):
     fitted = fit(only_y(text, opset=18), target, min_sqnr=-300)  # fp16 may swap two queries.
     assert fitted.result.fits
     assert set(fitted.ops("host")) <= {"Reshape", "Transpose"}
+
+
+def with_a_custom_operator():
+    model, _ = example(
+        "x[1,3,6,6] #w[6,3,1,1] #v[4,8,1,1] | c = Conv(x, w) p = vendor.Splat(c, x) y = Conv(p, v)",
+        opset=17,
+    )
+    model.opset_import.add(domain="vendor", version=1)
+    return model
+
+
+def test_a_custom_operators_shape_is_asked_for_and_taken(fit):
+    model = with_a_custom_operator()
+    with pytest.raises(opfit.OpfitError, match="shape of what node 'p'") as raised:
+        fit((model, None), "sima")
+    assert "--shape p=SIZE" in raised.value.next_step
+    fitted = fit((model, None), "sima", shapes={"p": (1, 8, 5, 5)})
+    assert fitted.devices == ["accelerator", "host", "accelerator"]
+    assert fitted.shapes()["y"] == [1, 4, 5, 5]
+
+
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_a_model_with_a_custom_operator_is_calibrated(tmp_path, is_recorded):
+    random = np.random.default_rng(0)
+    samples = {"x": random.standard_normal((24, 1, 3, 6, 6), np.float32)}
+    if is_recorded:
+        samples["p"] = 100 * random.standard_normal((24, 1, 8, 5, 5), np.float32)
+    options = {"shapes": {"p": (1, 8, 5, 5)}, "calibration": samples}
+    result = opfit.fit(with_a_custom_operator(), "sima", tmp_path / "out", **options)
+    assert result.failure is None
+    measured = {output.name for output in result.quantization.outputs}
+    assert measured == ({"c", "y"} if is_recorded else {"c"})
+    assert len([*(tmp_path / "out/stages").glob("*.q.onnx")]) == 1 + is_recorded
+    assert is_recorded or any("'p' to the samples" in each.reason for each in result.host_nodes)

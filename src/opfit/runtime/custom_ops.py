@@ -6,7 +6,7 @@ become outputs, to be compared.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import onnx
 
@@ -14,7 +14,7 @@ from opfit.analysis.work import macs
 from opfit.errors import OpfitError
 from opfit.formats.onnx.custom_types import shape_request
 from opfit.ir.builder import rebuild
-from opfit.ir.graph import FLOAT32, OPAQUE, Graph, Node, Value
+from opfit.ir.graph import FLOAT32, FLOATS, OPAQUE, Graph, Node, Value
 from opfit.ir.schemas import schema, split_op
 from opfit.ir.serialize import single_node_model
 from opfit.ir.types import type_of
@@ -36,6 +36,12 @@ class CustomOps:
         self.compared = [
             port(node, "input", index) for node in self.nodes for index in _computed_inputs(node)
         ]
+
+    def entries(self, stages: Iterable[Graph]) -> dict[str, Value]:
+        """The computed floats that enter a stage with such a node. No error is seen beyond them."""
+        hosts = (stage for stage in stages if not set(stage.nodes).isdisjoint(self.nodes))
+        given = ((name, x) for stage in hosts for name, x in stage.inputs.items())
+        return {name: x for name, x in given if x.producer and x.dtype in FLOATS}
 
     def cut_from(self, stage: Graph) -> Graph:
         """A stage in which the stand-ins are inputs."""
