@@ -27,9 +27,8 @@ def with_recordings(
     part, *others = blueprint.variants
     if calibration is None or others:
         return blueprint, {}
-    graph, defined = part.model.graph, {op for rewrite in own for op in rewrite.ops}
-    custom = CustomOps(graph)
-    nodes = [node for node in custom.nodes if node.op not in defined]
+    graph = part.model.graph
+    custom, nodes = CustomOps(graph), unrunnable(graph, own)
     ports = {y: port(node, "output", i) for node in nodes for i, y in enumerate(node.outputs)}
     if not ports:
         return blueprint, {}
@@ -42,6 +41,12 @@ def with_recordings(
     fed = samples.changed(lambda sample: {names.get(name, name): x for name, x in sample.items()})
     variants = [dataclasses.replace(part, calibration=fed)]
     return dataclasses.replace(blueprint, variants=variants), _uncalibrated(graph, missing)
+
+
+def unrunnable(graph: Graph, own: Sequence[Rewrite]) -> list[Node]:
+    """The custom operators that none of the user's rewrites defines."""
+    defined = {op for rewrite in own for op in rewrite.ops}
+    return [node for node in CustomOps(graph).nodes if node.op not in defined]
 
 
 def _uncalibrated(graph: Graph, missing: Sequence[Value]) -> dict[str, str]:
