@@ -22,6 +22,7 @@ from opfit.folder.staging import staged
 from opfit.formats.onnx.source import ModelLike
 from opfit.formats.onnx.validity import require_true_kernels
 from opfit.pipeline import options
+from opfit.pipeline.own_scales import at_own_precision
 from opfit.pipeline.parts import TILES, Settings
 from opfit.progress import Progress, silent
 from opfit.report.gates import failed_gates
@@ -85,6 +86,8 @@ def fit(
     require_true_kernels(graph := main.model.graph)
     given = main.calibration or main.samples
     rounds = bool(main.calibration or (precision and running is checker and checker.scheme))
+    if not (precision and rounds) and (own := at_own_precision(checker, graph)):
+        checker = running = own
     if not (rounds and given) and (labels is not None or min_agreement is not None):
         raise OpfitError(
             "--labels and --min-agreement judge a quantized model.", "Add --calibration."
@@ -109,7 +112,7 @@ def fit(
     )
     images = images_for(loaded, pinning.get("images"))
     if any(is_image(file) for each in (main.samples, given) if each for file in each.files[:1]):
-        images = images or ImageOptions()
+        images = images_for(loaded, images or ImageOptions())
 
     name = model if isinstance(model, str) else loaded.source.name
     directory = Path(output or f"{Path(name).stem}-{checker.target.name}")

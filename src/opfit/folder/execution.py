@@ -14,29 +14,28 @@ import numpy as np
 from opfit.errors import OpfitError
 from opfit.formats.onnx.source import open_model
 from opfit.ir.graph import Array
-from opfit.results.plan import Plan, PlanDirection, PlanPadding, PlanVariant
+from opfit.results.plan import DECODE, Plan, PlanDirection, PlanPadding, PlanVariant
+from opfit.runtime.hoisting import HoistedSession
+from opfit.runtime.originals import Runs
 from opfit.runtime.runner import session_of
 from opfit.samples.windows import along, window
-from opfit.session import RunError, Session
+from opfit.session import RunError
 
 Tensors: TypeAlias = dict[str, Any]
 _FIT_AGAIN = "Fit the model again."
 
 
-def _open(path: Path) -> Session:
-    return session_of(open_model(path))
-
-
 class Executor:
     """A stage is loaded when it is first needed, and its quantized twin in its place if wanted."""
 
-    def __init__(
-        self, folder: Path, plan: Plan, quantized: bool, open_: Callable[[Path], Session] = _open
-    ) -> None:
-        self.plan = plan
-        self._folder, self._open = folder, open_
+    def __init__(self, folder: Path, plan: Plan, quantized: bool) -> None:
+        self.plan, self._folder = plan, folder
+        decoding = (
+            i for variant in plan.variants if variant.name == DECODE for i in variant.stages
+        )
+        self._hoisted = {plan.stages[index].quantized for index in decoding}
         self._files = [(quantized and stage.quantized) or stage.file for stage in plan.stages]
-        self._sessions: dict[str, Session] = {}
+        self._sessions: dict[str, Runs] = {}
 
     @property
     def files(self) -> tuple[str, ...]:
@@ -76,7 +75,8 @@ class Executor:
         for file in (self._files[index] for index in stages):
             if file not in self._sessions:
                 with _blaming(f"Cannot load {file!r}", _FIT_AGAIN):
-                    self._sessions[file] = self._open(self._folder / file)
+                    start = HoistedSession if file in self._hoisted else session_of
+                    self._sessions[file] = start(open_model(self._folder / file))
             with _blaming(f"{file!r} fails on {what}", "Check that sample's values."):
                 tensors.update(self._sessions[file].run(tensors))
         return tensors

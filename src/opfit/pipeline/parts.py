@@ -152,7 +152,8 @@ def _job(part: Part, settings: Settings, folder: Path | None, pool: Executor | N
 
         # onnxruntime runs the original on one core while the graph is rewritten on another.
         verifier = pool.submit(Verifier, part.model, part.verified_on)
-    unquantized = device if device and device.scheme and not settings.rounds else None
+    is_narrow_float = device and device.scheme and not device.scheme.needs_calibration
+    unquantized = device if is_narrow_float and not settings.rounds else None
     floor, progress = settings.min_sqnr, settings.progress
     return Job(part.model, folder, verifier, unquantized, floor, progress, part.name)
 
