@@ -16,7 +16,7 @@ import numpy as np
 
 from opfit.ir import params
 from opfit.ir.builder import Builder
-from opfit.ir.graph import FLOAT32, Array, Node, Value
+from opfit.ir.graph import FLOAT32, Array, Node, Value, nodes_between
 from opfit.rewrites.base import Declined, Rewriter, require, require_float, require_table, rewrite
 from opfit.rewrites.decompose.reductions import along, shifted
 from opfit.rewrites.layout.layouts import Atom, atoms_of, enter, leave, stored_layout
@@ -237,6 +237,33 @@ def resize_by_nearest(b: Rewriter, node: Node) -> Value:
     return y
 
 
+def _blurred_nearest(b: Builder, node: Node) -> Value | None:
+    """None unless it enlarges an image bilinearly, between pixel centres, by whole factors."""
+    x, factors = node.x, params.resize_scales(node)
+    is_whole = x.rank == 4 and all(factor % 1 == 0 for factor in factors) and not node["roi"]
+    if not is_whole or max(factors[:2]) > 1 or node["mode"] != "linear":
+        return None
+    if not picks_alike(node, ("linear", "half_pixel")):
+        return None
+    # A box as wide as the factor. An even one ends in the middle of a cell.
+    rows, columns = (np.convolve(np.ones(int(f)), np.ones(2 - int(f) % 2)) for f in factors[2:])
+    kernel = np.outer(rows / rows.sum(), columns / columns.sum()).astype(x.dtype)
+    pads = (0, 0, len(rows) // 2, len(columns) // 2) * 2
+    enlarged = b.op("Resize", x, scales=[*map(float, factors)], **_NEAREST)
+    padded, channels = b.op("Pad", enlarged, pads=pads, mode="edge"), x.shape[1]
+    weights = np.tile(kernel, (channels, 1, 1, 1))
+    return b.op("Conv", padded, weights, kernel_shape=kernel.shape, group=channels)
+
+
+@rewrite("Resize", finite_only=True, examples=[_X + 'Resize<sizes=[1,2,8,15], mode="linear">(x)'])
+def resize_as_blurred_nearest(b: Rewriter, node: Node) -> Value:
+    """A bilinear enlargement by whole factors is a nearest one and a depthwise Conv."""
+    require_float(node.x)
+    if y := _blurred_nearest(b, node):
+        return y
+    raise Declined("it is no bilinear enlargement of an image by whole factors")
+
+
 @rewrite(
     "Resize",
     finite_only=True,
@@ -245,6 +272,11 @@ def resize_by_nearest(b: Rewriter, node: Node) -> Value:
 def resize_as_products(b: Rewriter, node: Node) -> Value:
     """A Resize is a product with a constant matrix on each axis."""
     require_float(node.x)
+    # The products leave the image transposed. The next layer pays for that, unseen from here.
+    is_doubling = node.y.size == 4 * node.x.size
+    if is_doubling and (blurred := _blurred_nearest(Builder(), node)):
+        is_taken = all(map(b.accepts, nodes_between([node.x], [blurred])))
+        require(not is_taken, "a blurred nearest enlargement keeps the layout")
     y, matrices = node.x, _matrices(node, crops=True)
     for axis, matrix in matrices.items():
         y = along(b, y, axis, b.constant(matrix, y.dtype))

@@ -26,7 +26,7 @@ def batch_norm_affine(node: Node) -> tuple[Array, Array]:
     return scale, beta - mean * scale
 
 
-def _affine(node: Node, axes: range) -> tuple[Value, Array, Array]:
+def channel_affine(node: Node, axes: range) -> tuple[Value, Array, Array]:
     """The node as x * scale + shift, where both vary along `axes` at most, and are flat."""
     first, second = node.operands
     x, other = (second, first) if first.constant else (first, second)
@@ -70,7 +70,7 @@ def fold_into_conv(b: Rewriter, node: Node) -> Value:
     if node.op == "BatchNormalization":
         x, (scale, shift) = node.x, batch_norm_affine(node)
     else:
-        x, scale, shift = _affine(node, range(1, 2))
+        x, scale, shift = channel_affine(node, range(1, 2))
     conv = b.absorb(x, "Conv", "ConvTranspose")
     weights, bias = conv.operands[1], conv.input(2)
     require(weights.constant and scale.ndim == 1, "the weights are not constant")
@@ -101,7 +101,7 @@ def fold_into_norm(b: Rewriter, node: Node) -> Value:
     _require_producer(node, "LayerNormalization", "RMSNormalization")
     norm = b.absorb(node.activations[0], "LayerNormalization", "RMSNormalization")
     require(norm.static and len(norm.outputs) == 1, "the statistics are outputs too")
-    _, scale, shift = _affine(node, range(params.axis(norm), norm.x.rank))
+    _, scale, shift = channel_affine(node, range(params.axis(norm), norm.x.rank))
     shape = norm.x.shape[params.axis(norm) :]
     require(all(x.shape == shape and not x.producer for x in norm.operands[1:]), "it is broadcast")
     if bias := norm.input(2):

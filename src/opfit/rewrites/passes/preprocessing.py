@@ -19,8 +19,7 @@ from opfit.ir.graph import FLOAT32, FLOATS, Array, Graph, Node, Origin, Value
 from opfit.ir.schemas import RESHAPES
 from opfit.ir.views import View
 from opfit.rewrites.base import Declined, known, require
-from opfit.rewrites.fuse.layers import _affine as channel_affine
-from opfit.rewrites.fuse.layers import batch_norm_affine
+from opfit.rewrites.fuse.layers import batch_norm_affine, channel_affine
 
 FOLD_PREPROCESSING = "fold-preprocessing"
 _UINT8 = np.dtype("uint8")
