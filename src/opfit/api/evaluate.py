@@ -99,7 +99,7 @@ def _whole_graph(folder: Path, plan: Plan) -> Graph:
 
 def _watched(graph: Graph, references: Sequence[Tensors], plan: Plan) -> dict[str, Value]:
     """The outputs that are arrays of one shape. States show in the others, if there are any."""
-    found = {}
+    found: dict[str, Value] = {}
     for name, y in graph.outputs.items():
         arrays = [each[name] for each in references]
         if all(isinstance(x, np.ndarray) and x.shape == arrays[0].shape for x in arrays):

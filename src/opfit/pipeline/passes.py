@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from opfit.analysis.idioms import Idiom, IdiomRole
+from opfit.analysis.own_scales import reads_an_input
 from opfit.ir.builder import Builder
 from opfit.ir.graph import BOOL, FLOAT32, FLOATS, Graph, Node, Value
 from opfit.ir.views import view_of
@@ -33,6 +34,7 @@ from opfit.rewrites.passes import (
     masks,
     norms,
     oversized,
+    preprocessing,
     split_layers,
 )
 from opfit.runtime.threads import one_blas_thread
@@ -121,6 +123,13 @@ def canonicalize(graph: Graph, context: Context, trace: Trace) -> PassResult:
         context.of_phase("canonicalize", "fuse"), context, trace, graph
     )
     return PassResult(edited, applications=applications)
+
+
+@graph_pass(preprocessing.FOLD_PREPROCESSING)
+def fold_preprocessing(graph: Graph, context: Context, _: Trace) -> PassResult:
+    """What a model does to a raw frame goes into its first convolution and its input's scale."""
+    accepts = context.target.accepts
+    return PassResult(preprocessing.fold_preprocessing(graph, accepts, context.pinned(graph)))
 
 
 @graph_pass(masks.TAME_MASKS, condition=_MODEST_LOGITS)
@@ -294,7 +303,7 @@ def _on_accelerator_stages(
     assert context.quantization
     stages = place(graph, context).stages
     nodes = [node for stage in stages if stage.device == "accelerator" for node in stage.nodes]
-    is_quantized = any(node.op == "DequantizeLinear" for node in nodes)
+    is_quantized = any(n.op == "DequantizeLinear" and not reads_an_input(n) for n in nodes)
     is_mixed = any(y.dtype in FLOATS - {FLOAT32} for n in nodes for y in (*n.operands, *n.outputs))
     if is_quantized or is_mixed or equalize_channels.name in context.skip:
         return PassResult(graph)
@@ -313,6 +322,7 @@ NORMALIZATION = (
     finite_masks,
     guards_as_arithmetic,
     canonicalize,
+    fold_preprocessing,
     prescale_norms,
     host_angles,
     split_outputs,

@@ -67,6 +67,10 @@ def certify(simulator: Simulator, files: Sequence[Path], twins: Mapping[int, Pat
         outputs=tuple(outputs),
         metric=own.measured if own else None,
         notes=(
+            *(
+                f"The error was measured where it enters {node.name!r} ({node.op}), not through it."
+                for node in simulator.custom_ops.nodes
+            ),
             *(f"{name!r} was not measured: no held-out sample varied it." for name in constant),
             *(f"State {x!r} misses the floor, though the outputs meet it." for x in poor_states),
         ),

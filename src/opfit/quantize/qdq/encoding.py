@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import ml_dtypes
 import numpy as np
-from ml_dtypes import iinfo
 
 from opfit.ir.graph import FLOAT32, FLOATS, Array, DType
 from opfit.targets.schemes import Format
@@ -15,6 +16,9 @@ from opfit.targets.schemes import Format
 # For a tensor of zeros. The product of two such scales, a bias's, is still a normal float32.
 LEAST_SCALE = 2.0**-40
 _FRACTIONS, _ERROR_POWER = (1.0, 0.85, 0.7, 0.55), 3
+
+
+iinfo: Callable[[DType], np.iinfo[Any]] = ml_dtypes.iinfo  # numpy's own knows no int4.
 
 
 @dataclass(frozen=True, eq=False)

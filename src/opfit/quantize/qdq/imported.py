@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from opfit.analysis.own_scales import reads_an_input
 from opfit.analysis.qdq import paired_quantizer
 from opfit.ir import params
 from opfit.ir.builder import Builder, rebuild
@@ -56,6 +57,8 @@ def strip_pairs(graph: Graph, form: Format) -> tuple[Graph, dict[Value, Encoding
 
     def replace(old: Node, node: Node) -> Sequence[Value] | None:
         encoding, quantize = encoding_of(node), paired_quantizer(node)
+        if encoding and encoding.axis is None and reads_an_input(node):
+            imported[node.y] = _with_sign_of(form, encoding)  # The input's codes hold it exactly.
         if not encoding or not quantize or quantize.x.constant:
             return None
         encoding = _with_sign_of(form, encoding)

@@ -66,7 +66,7 @@ class QuantizedStage:
 
 
 def save_quantized(graph: Graph, path: Path, target: Target) -> None:
-    """At the target's opset, unless that lacks scales by channel (13) or 4 and 16-bit codes (21)."""
+    """At the target's opset, unless that lacks scales by channel (13) or other widths (21)."""
     has_axis = any(node.op == "DequantizeLinear" and node.attrs for node in graph.nodes)
     least = max(target.opset, _PER_AXIS_OPSET if has_axis else 0)
     save(graph, path, lowest_opset(graph, least), target.ir_version)

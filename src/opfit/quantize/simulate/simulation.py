@@ -42,7 +42,7 @@ class Simulation:
         return Simulation(self.calibration, self.precisions, levels)
 
     def narrow_shares(self) -> tuple[float, float]:
-        """The shares of the multiply-adds with weights of 8 bits or fewer, and 8-bit activations."""
+        """The shares of the multiply-adds with weights of at most 8 bits, and activations too."""
         weights = both = total = 0
         for layer in self.network.layers:
             precision = self.precision(layer)

@@ -26,6 +26,7 @@ from opfit.quantize.simulate.network import Compute, Gradients, Host, Network, W
 from opfit.quantize.simulate.precision_levels import precision_levels
 from opfit.quantize.simulate.simulation import Simulation
 from opfit.quantize.simulate.stage_graphs import detach
+from opfit.runtime.custom_ops import CustomOps
 from opfit.runtime.gradients import Tape, random_signs
 
 GradientWatcher = Callable[[Layer, Tape, Gradients], object]
@@ -44,9 +45,10 @@ class Simulator:
         """The accelerator stages, in which every value has a name of its own."""
         self.imported: dict[Value, Encoding] = {}
         parts: dict[int, Graph | Host] = {}
+        self.custom_ops = CustomOps(self.whole)
         for index, stage in enumerate(stages):
             if stage.device == "host":
-                parts[index] = Host(stage.graph)
+                parts[index] = Host(self.custom_ops.cut_from(stage.graph))
             else:
                 graph, found = strip_pairs(detach(stage.graph), config.scheme.activations)
                 parts[index] = self.graphs[index] = graph
@@ -58,6 +60,7 @@ class Simulator:
         self.outputs = tuple(read)
         on_host = {node for stage in stages for node in stage.reasons}
         self.watched = watched_tensors(self.whole.with_outputs(read), on_host)
+        self.watched |= self.custom_ops.entries(stage.graph for stage in stages)
 
     def calibrate(self) -> Simulation:
         calibration = Calibration(self.network, self.config, Roles.of(self.whole))
