@@ -18,7 +18,7 @@ LEAST_SCALE = 2.0**-40
 _FRACTIONS, _ERROR_POWER = (1.0, 0.85, 0.7, 0.55), 3
 
 
-iinfo: Callable[[DType], np.iinfo[Any]] = ml_dtypes.iinfo  # numpy's own knows no int4.
+iinfo: Callable[[DType], Any] = ml_dtypes.iinfo  # numpy's own knows no int4.
 
 
 @dataclass(frozen=True, eq=False)
