@@ -697,3 +697,13 @@ def test_a_model_with_a_custom_operator_is_calibrated(tmp_path, is_recorded):
     assert measured == ({"c", "y"} if is_recorded else {"c"})
     assert len([*(tmp_path / "out/stages").glob("*.q.onnx")]) == 1 + is_recorded
     assert is_recorded or any("'p' to the samples" in each.reason for each in result.host_nodes)
+
+
+def test_a_scaler_of_unlike_features_runs_before_anything_is_rounded(fit):
+    model, _ = example(
+        "x[1,2] #w[2,64] | s = ai.onnx.ml.Scaler<offset=[90000.0,0.0], scale=[0.001,50.0]>(x) "
+        "y = MatMul(s, w)"
+    )
+    model.opset_import.add(domain="ai.onnx.ml", version=1)
+    assert fit((model, None), "snpe-htp").ops("host") == ["Scaler"]
+    assert fit((model, None), "spacemit").devices == ["accelerator"]

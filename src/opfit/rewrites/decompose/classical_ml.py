@@ -11,6 +11,7 @@ from opfit.ir.graph import FLOAT32, FLOAT64, INT64, Array, Node, Value
 from opfit.rewrites.base import Replacement, Rewriter, require, rewrite
 
 _ML = "ai.onnx.ml::"
+_MAX_GAIN = 16  # By how much a Scaler may amplify the rounding of its input.
 _X = "x[4,3] | y = ai.onnx.ml."
 _SIX = "[0.5,-1.0,2.0,0.25,1.5,-0.75]"
 
@@ -32,13 +33,18 @@ def _numbers(node: Node, name: str) -> Array:
 
 @rewrite(
     _ML + "Scaler",
-    phase="open",
     examples=[_X + "Scaler<offset=[0.5,-1.0,0.0], scale=[2.0,0.5,3.0]>(x)"],
 )
 def scaler_as_affine(b: Rewriter, node: Node) -> Value:
     """A Scaler is a Sub and a Mul."""
     x, offset, scale = _features(b, node.x), _numbers(node, "offset"), _numbers(node, "scale")
     require(x.rank <= 2 or offset.size == scale.size == 1, "it is no table of features")
+    with np.errstate(divide="ignore"):
+        reach = np.abs(offset) + 1 / np.abs(scale)  # Of each feature, before it is scaled.
+    if not b.holds_integers(2, FLOAT32):  # Integers have one range for all the features.
+        reach = reach.max()
+    keeps_detail = (reach * np.abs(scale)).max() <= _MAX_GAIN and reach.max() < b.largest(FLOAT32)
+    require(keeps_detail or b.holds_integers(2**24, FLOAT32), "rounding would swamp a feature")
     return b.mul(b.sub(x, offset), scale)
 
 
