@@ -89,13 +89,17 @@ class _Editor:
         graph.operators = [*first, *before, *rest, *after]
 
     def open(self, graph: Any) -> None:
-        ranges, operators = {}, []
-        for index, tensor in enumerate(graph.tensors or ()):
-            if _is_quantized(tensor) and (ends := self._to_float(tensor)) is not None:
+        ranges, operators = dict[int, Any](), []
+        for index, tensor in enumerate(list(graph.tensors or ())):
+            if _is_quantized(tensor) and tensor.sparsity:
+                operators += self._densified(graph, index)
+                ranges[index] = None
+            elif _is_quantized(tensor) and (ends := self._to_float(tensor)) is not None:
                 ranges[index] = ends
         for op in graph.operators or ():
             operators.append(op)
-            if self._is(op, "QUANTIZE") or (self._is(op, "DEQUANTIZE") and op.inputs[0] in ranges):
+            widens = self._is(op, "DEQUANTIZE") or self._is(op, "DENSIFY")
+            if self._is(op, "QUANTIZE") or (widens and op.inputs[0] in ranges):
                 op.opcodeIndex, op.builtinOptionsType, op.builtinOptions = (
                     self._code("CAST"),
                     0,
@@ -103,13 +107,24 @@ class _Editor:
                 )
             op.outputs = list(op.outputs if op.outputs is not None else ())
             for position, y in enumerate(op.outputs):
-                if y in ranges:
+                if ranges.get(y) is not None and not widens:
                     raw, raised = (self._tensor(graph, graph.tensors[y].shape) for _ in range(2))
                     low, high = (self._tensor(graph, [], data=end) for end in ranges[y])
                     op.outputs[position] = raw
                     operators.append(self._operator("MAXIMUM", [raw, low], [raised]))
                     operators.append(self._operator("MINIMUM", [raised, high], [y]))
         graph.operators = operators
+
+    def _densified(self, graph: Any, index: int) -> list[Any]:
+        """The operators by which LiteRT itself makes floats of a sparse tensor."""
+        sparse = graph.tensors[index]
+        dense = self._tensor(graph, sparse.shape, sparse.type, sparse.quantization)
+        stored = self._tensor(graph, sparse.shape)
+        graph.tensors[index], graph.tensors[stored] = graph.tensors[stored], sparse
+        return [
+            self._operator("DENSIFY", [stored], [dense]),
+            self._operator("DEQUANTIZE", [dense], [index]),
+        ]
 
     def _to_float(self, tensor: Any) -> Any:
         """The least and the largest number of its type. None for a plain integer, which stays."""
@@ -120,9 +135,8 @@ class _Editor:
             codes = data.view(dtype)
             if tensor.type == _INT4:
                 codes = np.stack([codes << 4 >> 4, codes >> 4], -1).ravel()
-            if tensor.sparsity is None:
-                shape = () if tensor.shape is None else tensor.shape
-                codes = codes[: np.prod(shape, dtype=int)].reshape(shape)
+            shape = () if tensor.shape is None else tensor.shape
+            codes = codes[: np.prod(shape, dtype=int)].reshape(shape)
             along = [-1] + [1] * (codes.ndim - 1 - given.quantizedDimension)
             tensor.buffer = self._buffer((codes - zero.reshape(along)) * scale.reshape(along))
         elif dtype.itemsize > 2:

@@ -36,11 +36,13 @@ class TfliteSession:
         self._last_outputs = [state.output_name for state in resources.values()]
         self._wanted = list(dict.fromkeys(self.outputs.values()))
         self._real = {name for s in imported.states for name in (s.input.name, s.output_name)}
+        live = {node.name for node in custom_ops.nodes}
+        cut = [op for name, op in imported.foreign.items() if op.is_custom or name in live]
         edits = Edits(
             subgraph.index,
             [tensor.index for tensor in self._inputs.values()],
             [tensor.index for tensor in self._wanted],
-            {op.index for op in imported.foreign.values() if op in subgraph.operators},
+            {op.index for op in cut if op in subgraph.operators},
             [Variable(*key, _place(imported, state.like)) for key, state in resources.items()],
             opened,
         )

@@ -157,7 +157,10 @@ class Verifier:
             return checks, []
         if self._opened is None:
             plain, original = tflite.opened(self._graph), Original(self._model, opened=True)
-            smooth = self._standard(original, plain, self._run([original]), FLOAT_FLOOR)
+            try:
+                smooth = self._standard(original, plain, self._run([original]), FLOAT_FLOOR)
+            except RunError as error:
+                return checks, [f"LiteRT cannot run the model with its quantizers opened: {error}"]
             read = self._run([plain])
             self._opened = smooth.outputs, [smooth.check(name, read) for name in self._names]
         outputs, of_import = self._opened

@@ -13,7 +13,9 @@ DOMAIN = "tflite"
 _UNREADABLE = (ArithmeticError, LookupError, RecursionError, TypeError, ValueError, struct.error)
 
 
-def foreign_node(op: Operator, inputs: Sequence[Value | None], origin: Origin) -> Node:
+def foreign_node(
+    op: Operator, inputs: Sequence[Value | None], shapes: Sequence[Sequence[Dim]], origin: Origin
+) -> Node:
     attrs = {
         name: int(v) if type(v) is bool else v
         for name, v in (custom_options(op) or op.options).items()
@@ -21,7 +23,8 @@ def foreign_node(op: Operator, inputs: Sequence[Value | None], origin: Origin) -
     if op.custom_options and not attrs:
         attrs = {"custom_options": tuple(op.custom_options)}
     first = next((x for x in inputs if x and not x.constant), None)
-    outputs = [Value(y.dtype, _dims(op, y, first), y.name) for y in op.outputs]
+    shapes = shapes or [_dims(op, y, first) for y in op.outputs]
+    outputs = [Value(y.dtype, dims, y.name) for y, dims in zip(op.outputs, shapes)]
     return Node(f"{DOMAIN}::{op.op}", inputs, attrs, outputs, origin)
 
 

@@ -103,6 +103,7 @@ class Importer:
         self._subgraph = subgraph
         self._held: dict[Tensor, Held] = {}
         self._read: dict[tuple[Tensor, tuple[int, ...]], Value] = {}
+        self._producers: dict[Tensor, Operator] = {}
         self._images = _images(subgraph)
 
     def run(self) -> None:
@@ -114,7 +115,8 @@ class Importer:
             name = context.unique(op.y.name if op.outputs else op.op)
             self.b.origin = Origin((name,), op=op.op)
             try:
-                self._convert(op, name)
+                self._convert(op)
+                self._producers.update(dict.fromkeys(op.outputs, op))
             except _MEANINGLESS as error:
                 given = (f"{x.dtype}{list(x.shape)}" for x in op.operands[:_MAX_SHOWN])
                 raise BadNode(
@@ -152,6 +154,9 @@ class Importer:
         raise OpfitError(
             f"Nothing computes tensor {tensor.name!r} before it is read.", CONVERT_AGAIN
         )
+
+    def producer(self, tensor: Tensor) -> Operator | None:
+        return self._producers.get(tensor)
 
     def shape(self, tensor: Tensor) -> Shape:
         return shape_of(self.held(tensor))
@@ -253,6 +258,14 @@ class Importer:
             raise ShapeError(f"its output is {op.y.dtype}")
         self.hold(op.y, held._replace(origin=self.b.origin))
 
+    def keep(self, op: Operator, shapes: Sequence[Shape] = ()) -> None:
+        """Make a custom node. Its outputs have the `shapes` given, or else those of the file."""
+        inputs = [self.codes(x) if x and not x.is_variable else None for x in op.inputs]
+        self.context.foreign[self.b.origin.nodes[0]] = op
+        for tensor, y in zip(op.outputs, foreign_node(op, inputs, shapes, self.b.origin).outputs):
+            self._held.pop(tensor, None)
+            self.write_codes(tensor, y)
+
     def hold(self, tensor: Tensor, held: Held) -> None:
         if tensor in self._held:
             raise OpfitError(f"Tensor {tensor.name!r} is defined twice.", CONVERT_AGAIN)
@@ -291,23 +304,14 @@ class Importer:
         node = Node("DequantizeLinear", inputs, attrs, [y], self.b.origin)
         return quantized_weights(node) if codes.constant else y
 
-    def _convert(self, op: Operator, name: str) -> None:
+    def _convert(self, op: Operator) -> None:
         converter = CONVERTERS.get(op.op)
-        if converter is None:
-            self._keep(op, name)
-            return
         try:
-            converter.convert(self, op)
+            (converter.convert if converter else Importer.keep)(self, op)
         except Untranslatable as why:
+            name = self.b.origin.nodes[0]
             self.context.notes[f"Operator {name!r} ({op.op}) has no ONNX form: {why}."] = None
-            self._keep(op, name)
-
-    def _keep(self, op: Operator, name: str) -> None:
-        inputs = [self.codes(x) if x and not x.is_variable else None for x in op.inputs]
-        self.context.foreign[name] = op
-        for tensor, value in zip(op.outputs, foreign_node(op, inputs, self.b.origin).outputs):
-            self._held.pop(tensor, None)
-            self.write_codes(tensor, value)
+            self.keep(op)
 
 
 def body_of(

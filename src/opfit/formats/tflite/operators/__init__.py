@@ -3,6 +3,7 @@
 from opfit.formats.tflite.operators import (
     control_flow,
     detection,
+    dilation,
     elementwise,
     indexing,
     layers,
@@ -10,11 +11,13 @@ from opfit.formats.tflite.operators import (
     recurrent,
     reductions,
     shapes,
+    spectra,
 )
 
 __all__ = [
     "control_flow",
     "detection",
+    "dilation",
     "elementwise",
     "indexing",
     "layers",
@@ -22,4 +25,5 @@ __all__ = [
     "recurrent",
     "reductions",
     "shapes",
+    "spectra",
 ]

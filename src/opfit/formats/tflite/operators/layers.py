@@ -41,12 +41,17 @@ def window(options: Mapping[str, Any], sizes: Sequence[int], kernel: Sequence[in
 
 @converts(*_WEIGHTS, layout="image")
 def _convolution(g: Importer, op: Operator) -> None:
+    filters = g.shape(op.operands[1])
+    kernel = [filters[axis] for axis in _WEIGHTS[op.op][2:]]
+    y = convolution(g, op, op.x, window(op.options, g.shape(op.x)[1:-1], kernel))
+    g.write(op.y, y, channels_first(y.rank), op.options[ACTIVATION])
+
+
+def convolution(g: Importer, op: Operator, image: Tensor, over: Window) -> Value:
     weights = g.read(op.operands[1], _WEIGHTS[op.op])
-    order = channels_first(weights.rank)
-    x, bias = g.read(op.x, order), g.optional(op.input(2))
-    attrs = window(op.options, x.shape[2:], weights.shape[2:]).attributes()
-    y = g.b.op("Conv", x, weights, bias, group=x.shape[1] // weights.shape[1], **attrs)
-    g.write(op.y, y, order, op.options[ACTIVATION])
+    x, bias = g.read(image, channels_first(weights.rank)), g.optional(op.input(2))
+    groups = x.shape[1] // weights.shape[1]
+    return g.b.op("Conv", x, weights, bias, group=groups, **over.attributes())
 
 
 @converts("TRANSPOSE_CONV", layout="image")

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from opfit.formats.tflite.importer import Held, Importer, converts, require
-from opfit.formats.tflite.layout import channels_first, position
+from opfit.formats.tflite.importer import Importer, converts, require
+from opfit.formats.tflite.layout import position
 from opfit.formats.tflite.source import Operator
 from opfit.ir.graph import Value
 from opfit.ir.shape_inference import ShapeError
@@ -24,10 +24,10 @@ def _reshape(g: Importer, op: Operator) -> None:
         shape = []
     if -1 in shape:
         shape[shape.index(-1)] = math.prod(g.shape(op.x)) // -math.prod(shape)
-    g.write_view(op, View.contiguous(_sizes(shape)))
+    g.write_view(op, View.contiguous(sizes_of(shape)))
 
 
-def _sizes(shape: Sequence[int]) -> tuple[int, ...]:
+def sizes_of(shape: Sequence[int]) -> tuple[int, ...]:
     if min(shape, default=0) < 0:
         raise ShapeError(f"{list(shape)} is no shape")
     return tuple(shape)
@@ -58,34 +58,6 @@ def _transpose(g: Importer, op: Operator) -> None:
     g.write_view(op, View.transposing(shape, permutation))
 
 
-@converts("SPACE_TO_BATCH_ND", layout="image")
-def _space_to_batch(g: Importer, op: Operator) -> None:
-    blocks, pads = g.ints(op.input(1)), g.ints(op.input(2))
-    order, count = channels_first(len(blocks) + 2), len(blocks)
-    x = g.b.op("Pad", g.read(op.x, order), pads=(0, 0, *pads[::2], 0, 0, *pads[1::2]))
-    sizes = [size // block for size, block in zip(x.shape[2:], _sizes(blocks))]
-    tiled = (*x.shape[:2], *(n for pair in zip(sizes, blocks) for n in pair))
-    view = View.transposing(tiled, (*range(3, 2 * count + 2, 2), 0, 1, *range(2, 2 * count + 2, 2)))
-    shape = x.shape[0] * math.prod(blocks), x.shape[1], *sizes
-    held = g.viewed(Held(g.rounded(op.x, x)), View(view.digits, shape))
-    g.write(op.y, g.value_of(held, op.x), order)
-
-
-@converts("BATCH_TO_SPACE_ND", layout="image")
-def _batch_to_space(g: Importer, op: Operator) -> None:
-    blocks, crops = _sizes(g.ints(op.input(1))), _sizes(g.ints(op.input(2)))
-    order, count = channels_first(len(blocks) + 2), len(blocks)
-    x = g.read(op.x, order)
-    batch = x.shape[0] // math.prod(blocks)
-    pairs = (axis for block in range(count) for axis in (count + 2 + block, block))
-    view = View.transposing((*blocks, batch, *x.shape[1:]), (count, count + 1, *pairs))
-    shape = batch, x.shape[1], *(size * block for size, block in zip(x.shape[2:], blocks))
-    y = g.value_of(g.viewed(Held(x), View(view.digits, shape)), op.x)
-    for axis, (begin, end) in enumerate(zip(crops[::2], crops[1::2]), start=2):
-        y = g.b.slice(y, axis, begin, y.shape[axis] - end)
-    g.write(op.y, y, order)
-
-
 @converts("SHAPE", "RANK")
 def _shape(g: Importer, op: Operator) -> None:
     shape = g.shape(op.x)
@@ -100,7 +72,7 @@ def _broadcast_args(g: Importer, op: Operator) -> None:
 @converts("BROADCAST_TO", "FILL")
 def _broadcast(g: Importer, op: Operator) -> None:
     x, shape = op.operands if op.op == "BROADCAST_TO" else op.operands[::-1]
-    g.write(op.y, g.b.op("Expand", g.read(x), shape=_sizes(g.ints(shape))))
+    g.write(op.y, g.b.op("Expand", g.read(x), shape=sizes_of(g.ints(shape))))
 
 
 @converts("ZEROS_LIKE")
@@ -120,14 +92,14 @@ def _range(g: Importer, op: Operator) -> None:
 
 @converts("TILE", layout="any")
 def _tile(g: Importer, op: Operator) -> None:
-    order, repeats = g.order(op, op.x), _sizes(g.ints(op.input(1)))
+    order, repeats = g.order(op, op.x), sizes_of(g.ints(op.input(1)))
     y = g.b.op("Tile", g.read(op.x, order), repeats=[repeats[axis] for axis in order])
     g.write(op.y, y, order)
 
 
 @converts("PAD", "PADV2", "MIRROR_PAD", layout="any")
 def _pad(g: Importer, op: Operator) -> None:
-    b, order, widths = g.b, g.order(op, op.x), _sizes(g.ints(op.input(1)))
+    b, order, widths = g.b, g.order(op, op.x), sizes_of(g.ints(op.input(1)))
     y, fill = g.read(op.x, order), g.optional(op.input(2))
     pads = [widths[2 * axis + side] for side in (0, 1) for axis in order]
     require(fill is None or fill.scalar is not None, "its fill is computed at run time")
