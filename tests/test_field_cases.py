@@ -707,3 +707,13 @@ def test_a_scaler_of_unlike_features_runs_before_anything_is_rounded(fit):
     model.opset_import.add(domain="ai.onnx.ml", version=1)
     assert fit((model, None), "snpe-htp").ops("host") == ["Scaler"]
     assert fit((model, None), "spacemit").devices == ["accelerator"]
+
+
+def test_a_loop_that_ends_on_the_data_stays_on_the_host(fit):
+    text = (
+        "x[1,8] #w[8,8] #least=0.5 #yes=true | last = Loop<body = step "
+        "(int64 i, bool go, float[1,8] h) => (bool on, float[1,8] next) { next = Tanh(h) "
+        'peak = ReduceMax<keepdims=0>(next) on = Greater(peak, least) }>("", yes, x) '
+        "y = MatMul(last, w)"
+    )
+    assert fit(example(text, opset=17), "snpe-htp").ops("host") == ["Loop"]

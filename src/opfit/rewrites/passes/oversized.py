@@ -27,7 +27,7 @@ def split_oversized(
     def edit(old: Node, node: Node) -> Sequence[Value] | None:
         if old not in refused or not node.static or params.has_runtime_parameters(node):
             return None
-        if node.x.dtype not in FLOATS:  # Masks and indices are refused for their type.
+        if node.bodies or not any(x.dtype in FLOATS for x in node.activations):
             return None
         b.origin = node.origin.through(SPLIT_OVERSIZED)
         with suppress(Declined, ShapeError):
