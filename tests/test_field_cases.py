@@ -596,7 +596,7 @@ def test_a_scikit_learn_pipeline_runs_on_the_accelerator(fit):
     assert (fitted.devices, fitted.result.fits) == (["accelerator"], True)
 
 
-UNSIGNED = """x[1,8,6,6] #s=0.03 uint8 #z=120 int8 #k[8,8,1,1] +#t[8] #flat=[1,8,36] |
+UNSIGNED = """x[1,8,6,6] #s=0.03 uint8 #z=120 int8 #k[8,8,1,1] +#t[8] |
     q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) w = DequantizeLinear<axis=0>(k, t)
     c = Conv(d, w) y = QuantizeLinear(c, s, z)"""
 
@@ -613,6 +613,18 @@ def test_zero_points_move_to_the_signedness_of_the_weights(fit, starts_from_code
     scale, zero = (fitted.constants()[name] for name in made[conv.input[0]].input[1:])
     assert (scale, zero, zero.dtype) == (np.float32(0.03), -8, np.int8)
     assert fitted.outputs["y"].dtype == np.uint8
+
+
+def test_a_pool_on_codes_changes_its_signedness_with_the_layers(fit):
+    text = (
+        "x[1,3,8,8] #s=0.03 uint8 #z=120 int8 #k[3,3,1,1] #t=0.004 int8 #none=0 | "
+        "q = QuantizeLinear(x, s, z) c = QLinearConv(q, s, z, k, t, none, s, z) "
+        "p = MaxPool<kernel_shape=[2,2]>(c) d = QLinearConv(p, s, z, k, t, none, s, z) "
+        "y = DequantizeLinear(d, s, z)"
+    )
+    fitted = fit(example(text, opset=13), "synap")
+    assert fitted.devices == ["accelerator"]
+    assert all(x.dtype != np.uint8 for x in fitted.constants().values())
 
 
 @pytest.mark.parametrize("target", ["sima", "snpe-htp"])

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from opfit.analysis.work import macs
 from opfit.formats.onnx.unrolling import LOOPS, SEQUENCE_READERS, NotFixed, Unroller
 from opfit.ir.graph import FLOATS, Node, Value, nodes_between
+from opfit.ir.schemas import RANDOM, schema
 from opfit.ir.views import view_of
 from opfit.rewrites.base import Declined, Replacement, Rewriter, require, rewrite
 
@@ -28,6 +29,9 @@ from opfit.rewrites.base import Declined, Replacement, Rewriter, require, rewrit
 )
 def unroll_loop(b: Rewriter, node: Node) -> Replacement:
     """A Loop or Scan of fixed length is a copy of its body for each pass."""
+    for inner in node["body"].graph.walk():
+        is_known = schema(inner.op) or inner.op.startswith("com.microsoft::")
+        require(is_known and inner.op not in RANDOM, "its body is random, or has a custom operator")
     outputs = _unrolled(b, node)
     for inner in _between_layers(nodes_between(node.operands, outputs)):
         is_placed = view_of(inner) or b.can_lower(inner)

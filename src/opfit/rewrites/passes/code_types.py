@@ -10,13 +10,15 @@ from opfit.ir import params
 from opfit.ir.builder import Builder, rebuild
 from opfit.ir.graph import DType, Graph, Node, Value
 from opfit.ir.quantized_weights import quantized_weights
+from opfit.ir.schemas import MOVERS
 from opfit.ir.types import type_name
-from opfit.ir.views import view_of
 
 MATCH_CODE_TYPES = "match-code-types"
 _INT8, _UINT8 = np.dtype("int8"), np.dtype("uint8")
 _PAIRINGS: list[tuple[DType, DType]] = [(_INT8, _INT8), (_UINT8, _INT8), (_UINT8, _UINT8)]
 """The types of activations and of weights."""
+_BLIND = MOVERS | {"DepthToSpace", "GlobalMaxPool", "MaxPool", "SpaceToDepth"}
+"""Operators that do the same to codes of either type."""
 _NARROW = ("int2", "int4", "uint2", "uint4")
 
 
@@ -79,8 +81,9 @@ class _Recoder:
     def _edit(self, _: Node, node: Node) -> Sequence[Value] | None:
         b = self._b
         b.origin = node.origin.through(MATCH_CODE_TYPES)
-        if view_of(node) and node.x in self._moved:
-            self._moved[node.y] = b.like(node, self._moved[node.x])[0]
+        if node.op in _BLIND and all(x in self._moved for x in node.operands):
+            moved_inputs = (self._moved[x] for x in node.operands)
+            self._moved.update(zip(node.outputs, b.like(node, *moved_inputs)))
         if node.op not in ("QuantizeLinear", "DequantizeLinear") or node.name in self._pinned:
             return None
         codes = node.y if node.op == "QuantizeLinear" else node.x
