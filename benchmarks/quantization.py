@@ -29,6 +29,7 @@ from opfit.evaluate.metrics import sqnr
 from opfit.formats.onnx.load import load
 from opfit.formats.onnx.pins import Pins
 from opfit.formats.onnx.save import save
+from opfit.samples.arrays import open_arrays
 from opfit.samples.writing import write_npz
 from opfit.session import Session
 
@@ -37,9 +38,10 @@ BOX_ROWS = 4
 SIMULATED_SAMPLES = 3  # One of minilm takes the simulator half a minute.
 
 
-def samples(path: Path) -> list[dict[str, np.ndarray]]:
-    arrays = dict(np.load(path))
-    return [dict(zip(arrays, sample)) for sample in zip(*arrays.values())]
+def samples(path: Path, most: int | None = None) -> list[dict[str, np.ndarray]]:
+    arrays = open_arrays(path)
+    count = min(len_ := next(iter(arrays.values())).shape[0], most or len_)
+    return [{name: array[index] for name, array in arrays.items()} for index in range(count)]
 
 
 def outputs(sessions: list, feeds: list[dict[str, np.ndarray]]) -> np.ndarray:

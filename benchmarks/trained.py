@@ -4,7 +4,8 @@
 
 It needs torch, timm and transformers. Both tables have the columns `label` and `split`
 (calibration or evaluation), and `file` or `text`. The quantizer's constants were chosen on the
-DEVELOPMENT models. The BLIND ones are run only for the published figures.
+DEVELOPMENT models, which get spare calibration rows to be evaluated on. The BLIND ones are run only
+for the published figures.
 """
 
 import argparse
@@ -20,6 +21,8 @@ from PIL import Image
 DEVELOPMENT = {
     "mobilenetv2": "timm/mobilenetv2_100.ra_in1k",
     "efficientnet-b0": "timm/efficientnet_b0.ra_in1k",
+    "mobilenetv3-small-dev": "timm/mobilenetv3_small_100.lamb_in1k",
+    "minilm-dev": "sentence-transformers/all-MiniLM-L6-v2",
     "deit-tiny": "timm/deit_tiny_patch16_224.fb_in1k",
 }
 BLIND = {
@@ -76,6 +79,9 @@ def export(repository: str, folder: Path, photos: Path, sentences: Path) -> None
     folder.mkdir(parents=True, exist_ok=True)
     for split, count in COUNTS.items():
         rows = [row for row in table if row["split"] == split][:count]
+        if split == "evaluation" and repository in DEVELOPMENT.values():
+            spare = [row for row in table if row["split"] == "calibration"]
+            rows = spare[COUNTS["calibration"] :][:count]
         feeds = [feed(row) for row in rows]
         np.savez(folder / f"{split}.npz", **{k: np.stack([x[k] for x in feeds]) for k in feeds[0]})
     if is_image or "sst" in repository:

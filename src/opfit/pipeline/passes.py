@@ -254,6 +254,14 @@ def fold_hard_sigmoids(graph: Graph, context: Context, _: Trace) -> PassResult:
     return _on_accelerator_stages(graph, context, passes.fold_hard_sigmoids)
 
 
+@graph_pass("rotate-residuals")
+def rotate_residuals(graph: Graph, context: Context, _: Trace) -> PassResult:
+    """A transformer's residual stream is rotated, which spreads its few huge channels over all."""
+    from opfit.quantize.equalize import passes
+
+    return _on_accelerator_stages(graph, context, passes.rotate_residuals)
+
+
 @graph_pass("add-channel-gains", "exact")
 def add_channel_scales(graph: Graph, context: Context, _: Trace) -> PassResult:
     """A Mul for each channel lets equalization reach further."""
@@ -328,7 +336,7 @@ NORMALIZATION = (
     split_outputs,
 )
 LEGALIZATION = (split_heads, split_projections, legalize, split_oversized, limit_opset)
-EQUALIZATION = (fold_hard_sigmoids, add_channel_scales, equalize_channels)
+EQUALIZATION = (fold_hard_sigmoids, rotate_residuals, add_channel_scales, equalize_channels)
 """These run only ahead of calibration, and only once it is settled what runs where."""
 PASSES = (*NORMALIZATION, *LEGALIZATION, *EQUALIZATION)
 

@@ -8,19 +8,14 @@ from functools import cache
 import numpy as np
 
 from opfit.ir.graph import FLOAT32, Array
+from opfit.quantize.heuristics import HEURISTICS
 from opfit.quantize.weights.linear import Linear
 
 _DROPPED_BITS = 17
 _BINS = 2 ** (32 - _DROPPED_BITS)
 _OCTAVES, _CLIPPABLE, _LEAST_WITNESSES = 512, 8, 4
-_IMPORTANCES = (0.02, 1)
-_COHERENCE = 0.05
-"""The share of a channel's rounding error that is the same at all its positions."""
 
-_CLIP_ODDS = 12 * 255**2 * 10
-_DOUBT_POWER = 4
-_MAX_BLOCK = 768
-_PLACES_PER_SAMPLE = 128
+_STEP_ODDS = 12 * 255**2  # A range squared, over the noise of rounding to 8 bits in it.
 _ROWS_PER_PRODUCT = 512
 
 
@@ -76,7 +71,7 @@ class Importance:
         is_known = self._samples >= _LEAST_WITNESSES
         found = np.where(is_known, self._squares / np.maximum(self._counts, 1), 1)
         found[1:] = np.where(is_known[1:], found[1:], found[:-1])
-        return np.asarray(found[_octaves(values)].clip(*_IMPORTANCES))
+        return np.asarray(found[_octaves(values)].clip(HEURISTICS.least_importance, 1))
 
 
 def _octaves(x: Array) -> Array:
@@ -109,7 +104,7 @@ class Channels:
 
     def weigh(self, gradient: Array) -> None:
         together = np.square(channel_sums(gradient, self._axis))
-        found = channel_dots(gradient, gradient, self._axis) + _COHERENCE * together
+        found = channel_dots(gradient, gradient, self._axis) + HEURISTICS.coherence * together
         self._gradients += 1
         self.importance += (np.nan_to_num(found, posinf=0) - self.importance) / self._gradients
 
@@ -122,7 +117,12 @@ class Channels:
         """
         mean = self._sum / self._samples
         decay = np.sqrt(np.maximum(self._squares / self._samples - mean**2, 0))
-        odds = _CLIP_ODDS * decay / (self._values * self._seen.sum(axis=0) + 1e-30)
+        odds = (
+            _STEP_ODDS
+            * HEURISTICS.channel_clip_weight
+            * decay
+            / (self._values * self._seen.sum(axis=0) + 1e-30)
+        )
         return np.asarray(self._seen + decay * np.log(np.maximum(odds, 1)))
 
     @property
@@ -130,7 +130,9 @@ class Channels:
         """A channel that few samples woke may go as far as any but the outliers."""
         steadiness = self._sum.sum(axis=0) / self._samples / (self._seen.sum(axis=0) + 1e-30)
         furthest = np.quantile(self._seen, 0.99, axis=1, keepdims=True)
-        return np.asarray(np.maximum(furthest * (1 - steadiness) ** _DOUBT_POWER, self.reach))
+        return np.asarray(
+            np.maximum(furthest * (1 - steadiness) ** HEURISTICS.doubt_power, self.reach)
+        )
 
 
 class Hessian:
@@ -142,7 +144,7 @@ class Hessian:
     def __init__(self, layer: Linear) -> None:
         columns = layer.weight.size // layer.weight.shape[layer.weight_axis]
         self._layer = layer
-        self._blocks = math.ceil(columns / _MAX_BLOCK)
+        self._blocks = math.ceil(columns / HEURISTICS.hessian_block)
         self._width = math.ceil(columns / self._blocks)
         self._random = np.random.default_rng(0)
         self._pending: list[Array] = []
@@ -164,7 +166,7 @@ class Hessian:
         return grouped.reshape(len(grouped), rows, -1)[..., :columns]
 
     def add(self, x: Array) -> None:
-        self._pending.append(self._layer.patches(x, _PLACES_PER_SAMPLE, self._random))
+        self._pending.append(self._layer.patches(x, HEURISTICS.hessian_rows, self._random))
         if len(self._pending) * self._pending[0].shape[1] >= _ROWS_PER_PRODUCT:
             self._multiply()
 

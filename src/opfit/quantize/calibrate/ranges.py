@@ -20,6 +20,7 @@ from opfit.quantize.calibrate.observers import Channels, Histogram, Importance
 from opfit.quantize.config import QuantizationConfig
 from opfit.quantize.equalize.channel_scales import gate_floors
 from opfit.quantize.equalize.regions import equalized_tensors
+from opfit.quantize.heuristics import HEURISTICS
 from opfit.quantize.simulate.layers import Layer
 from opfit.quantize.simulate.network import Gradients, Network
 from opfit.runtime.gradients import Tape
@@ -32,9 +33,6 @@ _STEPS = 255
 _HEADROOM, _EQUALIZED_HEADROOM = 4.0, 12.0
 """With 16 bits, rounding costs far less than one unforeseen value that is clipped."""
 _TAIL_VALUES = 32
-_CLIP_WEIGHT, _PEAK_WEIGHT = 4, 300
-"""How much more an error counts if it is from clipping, which hits the features that matter. The
-second is for a model that gives scores: its rare, large activations are the detections."""
 _MAX_CURVE_NODES = 24
 _SURE_LOGIT = 5.0
 _FILL_GAP = 30  # A logit this far below the largest counts for nothing, even in 16 bits.
@@ -72,7 +70,7 @@ class Ranges:
         self.masks = {value for value in network.sources if value.name in roles.masks}
         self._floors = {v: f for g in network.graphs.values() for v, f in gate_floors(g).items()}
         self._score_logits = {x for x in network.sources if x.name in roles.score_logits}
-        self._clip_weight = _PEAK_WEIGHT if roles.score_logits else _CLIP_WEIGHT
+        self._clip_weight = HEURISTICS.peak_weight if roles.score_logits else HEURISTICS.clip_weight
         self._histograms: dict[Value, Histogram] = defaultdict(Histogram)
         self._importances: dict[Value, Importance] = defaultdict(Importance)
         self._least_row_peaks: dict[Node, float] = {}

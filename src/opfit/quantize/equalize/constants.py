@@ -12,7 +12,9 @@ from opfit.ir.graph import FLOAT32, Array, Graph, Node, Value
 EQUALIZE = "equalize-channels"
 
 
-def with_constants(graph: Graph, constants: Mapping[Node, Mapping[Value, Array]]) -> Graph:
+def with_constants(
+    graph: Graph, constants: Mapping[Node, Mapping[Value, Array]], by: str = EQUALIZE
+) -> Graph:
     """The graph with new data for some nodes' constants."""
 
     def replace(old: Node, node: Node) -> Sequence[Value] | None:
@@ -23,6 +25,6 @@ def with_constants(graph: Graph, constants: Mapping[Node, Mapping[Value, Array]]
             for value, data in constants[old].items()
         }
         inputs = [value and new.get(value, value) for value in node.inputs]
-        return node.with_inputs(inputs, node.origin.through(EQUALIZE)).outputs
+        return node.with_inputs(inputs, node.origin.through(by)).outputs
 
     return rebuild(graph, replace)

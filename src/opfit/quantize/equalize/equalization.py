@@ -20,6 +20,7 @@ from opfit.quantize.equalize.channel_scales import scale_names
 from opfit.quantize.equalize.constants import with_constants
 from opfit.quantize.equalize.profile import Profile
 from opfit.quantize.equalize.regions import Region
+from opfit.quantize.heuristics import HEURISTICS
 from opfit.quantize.weights.linear import Linear
 from opfit.targets.schemes import Scheme
 
@@ -27,11 +28,7 @@ _POWER = 16  # A maximum as a norm: smooth, and it leaves minor channels some ro
 _STEPS = 30
 _MOST_ROWS = 256
 _LEVELS = 255
-_COMPENSATED = 0.3
-"""The share of the weights' rounding noise that GPTQ and bias correction leave."""
 _TINY = 1e-300
-_LEAST_BENEFIT = 1.5
-"""Equalizing takes away the room that small channels had for the unforeseen, so it has to pay."""
 
 
 class Equalization:
@@ -57,7 +54,7 @@ class Equalization:
             rounded = [self._profile.of(x, region.axes[x]) for x in region.rounded]
             factors, before, after = _solve(rounded, sources, sinks, self.factors.get(region))
             if region not in self.factors:
-                pays = before > _LEAST_BENEFIT * after and before - after > least_saving
+                pays = before > HEURISTICS.least_benefit * after and before - after > least_saving
                 self.noises[region] = before, after if pays else before
                 if not pays:
                     continue
@@ -120,7 +117,7 @@ class _Sides:
             peaks * np.float32(not is_exact),
             (np.ones(groups) if form.is_norm else x.energy)
             * taps
-            * (1 if form.is_channel_scale else _COMPENSATED),
+            * (1 if form.is_channel_scale else HEURISTICS.weight_noise),
             y.importance,
             scheme.weights.per_channel and not form.is_channel_scale,
             np.ones(groups * inputs),

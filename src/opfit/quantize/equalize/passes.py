@@ -20,7 +20,9 @@ from opfit.quantize.equalize.channel_scales import (
 from opfit.quantize.equalize.equalization import Equalization
 from opfit.quantize.equalize.profile import Profile, measure_profile
 from opfit.quantize.equalize.regions import find_regions, is_excited
+from opfit.quantize.equalize.residuals import find_streams, rotate
 from opfit.quantize.equalize.rotation import find_bottlenecks, mix_channels
+from opfit.quantize.heuristics import HEURISTICS
 from opfit.quantize.simulate.layers import find_layers
 from opfit.quantize.simulate.precision_levels import PrecisionLevel
 from opfit.quantize.simulate.simulator import Simulator
@@ -29,11 +31,6 @@ Graphs = Mapping[int, Graph]
 
 _GOOD_NOISE = 10**-2.6
 """Whatever the floor, noise is worth lowering this far by means that cost the device little."""
-_WORTH_FACTORS, _WORTH_A_SCALE = (
-    0.002,
-    0.01,
-)
-"""The shares of the permitted noise that a region must save."""
 _LEAST_WORK = 0.002
 """A product with a smaller share of the multiply-adds is promoted sooner than given a scale."""
 
@@ -49,6 +46,18 @@ def fold_hard_sigmoids(stages: Sequence[Stage], config: QuantizationConfig) -> G
     return {index: new for index, (old, new) in folded.items() if new.nodes != old.nodes}
 
 
+def rotate_residuals(stages: Sequence[Stage], config: QuantizationConfig) -> Graphs:
+    changed = {}
+    for index, stage in enumerate(stages):
+        graph, done = stage.graph, 0
+        while stage.device == "accelerator" and (
+            streams := [*find_streams(graph, config.scheme)][done:]
+        ):
+            changed[index] = graph = rotate(graph, streams[0])
+            done += 1
+    return changed
+
+
 def add_channel_scales(stages: Sequence[Stage], config: QuantizationConfig) -> Graphs:
     """Multiplications by one, where equalization would then save much noise."""
     if _multiplies_slowly(config):
@@ -62,7 +71,7 @@ def add_channel_scales(stages: Sequence[Stage], config: QuantizationConfig) -> G
     useful, noise = set[str](), 0.0
     for graph in full.values():
         equalization = _equalization(graph, profile, config)
-        equalization.sweep(_WORTH_A_SCALE * min(config.noise_budget, _GOOD_NOISE))
+        equalization.sweep(HEURISTICS.worth_a_gain * min(config.noise_budget, _GOOD_NOISE))
         useful.update(form.weight.name for form in equalization.scaled)
         names = {scale.name for scale in borders}
         for region, (before, after) in equalization.noises.items():
@@ -80,7 +89,7 @@ def equalize_channels(stages: Sequence[Stage], config: QuantizationConfig) -> Gr
     for index, graph in simulator.graphs.items():
         equalization = _equalization(graph, profile, config)
         for _ in range(2):
-            equalization.sweep(_WORTH_FACTORS * min(config.noise_budget, _GOOD_NOISE))
+            equalization.sweep(HEURISTICS.worth_factors * min(config.noise_budget, _GOOD_NOISE))
         scaled = equalization.apply()
         found = find_bottlenecks(scaled, find_layers(scaled, index, config.scheme, ()))
         known = ((each, profile.correlations.get(each.sink.x.name)) for each in found)

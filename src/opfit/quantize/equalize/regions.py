@@ -122,13 +122,13 @@ def _cross(region: Region, node: Node, reached: Value) -> list[tuple[Value, int 
     carriers = _carriers(node)
     axis: int | None = region.axes[reached]
     if reached is not node.y:
-        axis = _output_axis(node, reached, region.axes[reached])
+        axis = output_axis(node, reached, region.axes[reached])
     if axis is None or not carriers:
         return [(node.y, None)]
     found: list[tuple[Value, int | None]] = [(node.y, axis)]
     for value in carriers:
         if not value.constant:
-            axes = (a for a in range(value.rank) if _output_axis(node, value, a) == axis)
+            axes = (a for a in range(value.rank) if output_axis(node, value, a) == axis)
             found.append((value, next(axes, None)))
         elif varying_axis(value, node.y) == axis:
             region.addends.append((node, value))
@@ -137,7 +137,8 @@ def _cross(region: Region, node: Node, reached: Value) -> list[tuple[Value, int 
     return found
 
 
-def _output_axis(node: Node, x: Value, axis: int) -> int | None:
+def output_axis(node: Node, x: Value, axis: int) -> int | None:
+    """Where an input's axis lies in the output, if it comes through whole and in order."""
     y = node.y
     found: int | None = axis + y.rank - x.rank
     if node.op == "Transpose":
@@ -150,6 +151,9 @@ def _output_axis(node: Node, x: Value, axis: int) -> int | None:
         reduced = params.reduced_axes(node)
         gone = 0 if node["keepdims"] else sum(other < axis for other in reduced)
         found = None if axis in reduced else axis - gone
+    elif node.op == "Gather":
+        indexed = params.axis(node)
+        found = None if axis == indexed or x is not node.x else axis if axis < indexed else found
     elif _mixes_along(node, axis):
         return None
     return found if found is not None and y.shape[found] == x.shape[axis] else None

@@ -19,6 +19,7 @@ from opfit.quantize.calibrate.calibration import Calibration
 from opfit.quantize.calibrate.ranges import Roles
 from opfit.quantize.config import QuantizationConfig, Tensors
 from opfit.quantize.floors import spare_db
+from opfit.quantize.heuristics import HEURISTICS
 from opfit.quantize.qdq.encoding import Encoding
 from opfit.quantize.qdq.imported import strip_pairs
 from opfit.quantize.simulate.layers import Layer
@@ -31,7 +32,7 @@ from opfit.runtime.gradients import Tape, random_signs
 
 GradientWatcher = Callable[[Layer, Tape, Gradients], object]
 
-_READOUT_SAMPLES, _GRADIENT_SAMPLES, _RANKING_SAMPLES = 20, 6, 12
+_READOUT_SAMPLES, _RANKING_SAMPLES = 20, 12
 # A drifting state shows only over many steps. A stream is as long as these budgets allow.
 _MAX_STEPS, _STREAM_NODES, _STREAM_MACS = 1024, 30_000, 2e10
 _RECORDED_STATES, _MORE_REFERENCES = 128, 256
@@ -72,7 +73,7 @@ class Simulator:
 
     def observe(self, task: str, watch: Watcher, weigh: GradientWatcher | None) -> None:
         """Show every layer's tensors on each sample, and on a few samples their gradients too."""
-        taped = _spread(len(self.samples), _GRADIENT_SAMPLES) if weigh else []
+        taped = _spread(len(self.samples), HEURISTICS.gradient_samples) if weigh else []
         for index, feeds in enumerate(self.samples):
             self.config.progress(task, index, len(self.samples))
             if not (weigh and index in taped):
@@ -109,7 +110,7 @@ class Simulator:
     def spare_db(self, simulation: Simulation) -> float:
         """By how much the held-out samples can be expected to pass, going by those that steer."""
         stream = self.stream(self.config.split.steering)
-        steps = feed_back(partial(self._run, simulation.compute), stream, self.config.states)
+        steps = feed_back(partial(self.run, simulation.compute), stream, self.config.states)
         results = [outputs for _, outputs in steps]
         return spare_db(self.config, self.evaluator, results, self.task, self.more_references)
 
@@ -163,7 +164,7 @@ class Simulator:
         steering = list(self._float_steps(split.steering))
         more = _spread(len(split.calibration), 0 if is_stream else _READOUT_SAMPLES - len(steering))
         feeds, outputs = zip(*steering, *self._float_steps([split.calibration[i] for i in more]))
-        padding = find_padding(self.whole, feeds, partial(self._run, self.network.exact))
+        padding = find_padding(self.whole, feeds, partial(self.run, self.network.exact))
         basis = basis_of(len(self.config.samples or ()))
         evaluator = evaluator_for(
             self.whole, self.watched, feeds, outputs, padding, is_stream, basis
@@ -171,10 +172,10 @@ class Simulator:
         return evaluator.on(feeds[: len(steering)], outputs[: len(steering)])
 
     def _float_steps(self, samples: Sequence[Tensors]) -> Iterator[tuple[Tensors, Tensors]]:
-        run = partial(self._run, self.network.exact)
+        run = partial(self.run, self.network.exact)
         return feed_back(run, self.stream(samples), self.config.states)
 
-    def _run(self, compute: Compute, feeds: Tensors) -> Mapping[str, Array]:
+    def run(self, compute: Compute, feeds: Tensors) -> Mapping[str, Array]:
         names = (*self.watched, *(self.outputs if self.config.metric else self.config.states))
         values = {name: self.network.named[name] for name in names}
         tensors = self.network.run(feeds, compute, set(values.values()))

@@ -8,6 +8,7 @@ import numpy as np
 
 from opfit.ir.graph import FLOAT32, Array
 from opfit.quantize.calibrate.observers import Hessian
+from opfit.quantize.heuristics import HEURISTICS
 from opfit.quantize.qdq.encoding import Encoding
 from opfit.quantize.weights.linear import Linear
 
@@ -59,7 +60,7 @@ def _covariance(hessian: Hessian, centred: bool) -> Array:
     if centred:
         covariance -= mean[:, :, None] * mean[:, None]
     diagonal = np.einsum("gii->gi", covariance)
-    shrinkage = 0.01 + 0.2 * mean.shape[1] / hessian.rows
+    shrinkage = 0.01 + HEURISTICS.shrinkage * mean.shape[1] / hessian.rows
     diagonal += shrinkage * (np.abs(diagonal) + np.abs(diagonal).mean(axis=1, keepdims=True))
     diagonal += 1e-3 * squares + 1e-30  # More than the products lost in float32.
     return covariance

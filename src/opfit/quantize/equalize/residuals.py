@@ -1,0 +1,160 @@
+"""Rotating a transformer's residual stream, which spreads its few huge channels over all of them.
+
+A normalization without its scale and bias commutes with any rotation that keeps the direction of
+the mean. Those two go into the products that read it, so the rotation costs the device nothing.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from opfit.ir import params
+from opfit.ir.graph import FLOAT32, Array, Graph, Node, Value
+from opfit.ir.schemas import RESHAPES
+from opfit.quantize.equalize.constants import with_constants
+from opfit.quantize.equalize.regions import output_axis
+from opfit.quantize.simulate.layers import find_layers
+from opfit.quantize.weights.linear import Linear
+from opfit.targets.schemes import Scheme
+
+ROTATE_RESIDUALS = "rotate-residuals"
+_MOVES = RESHAPES | {"Gather", "GlobalAveragePool", "ReduceMean", "Slice", "Transpose"}
+"""Of a normalization's output too, these give the same with its bias added before or after."""
+_NORMS = ("LayerNormalization", "RMSNormalization")
+
+
+class _NotClosed(Exception):
+    """The rotation would reach a node that cannot undo it."""
+
+
+@dataclass
+class Stream:
+    channels: int
+    axes: dict[Value, int] = field(default_factory=dict)
+    sources: dict[Linear, None] = field(default_factory=dict)
+    sinks: dict[Linear, Linear | None] = field(default_factory=dict)
+    """Each with the normalization before it."""
+    norms: dict[Linear, None] = field(default_factory=dict)
+    addends: dict[tuple[Node, Value], int] = field(default_factory=dict)
+    """Constants, each with its channel axis."""
+
+
+def find_streams(graph: Graph, scheme: Scheme) -> Iterator[Stream]:
+    """Those that several normalizations read."""
+    layers = find_layers(graph, 0, scheme, ())
+    forms = {layer.nodes[0]: layer.linear for layer in layers if layer.linear}
+    seen: set[Value] = set()
+    for node, form in forms.items():
+        if node.op in _NORMS and node.x not in seen:
+            stream = Stream(form.weight.size)
+            try:
+                _grow(stream, graph, forms, node.x, form.channel_axis)
+            except _NotClosed:
+                continue
+            finally:
+                seen.update(stream.axes)
+            if len(stream.norms) > 1:
+                yield stream
+
+
+def _grow(
+    stream: Stream, graph: Graph, forms: Mapping[Node, Linear], seed: Value, axis: int
+) -> None:
+    pending: list[tuple[Value, int | None, Linear | None]] = [(seed, axis, None)]
+    for x, wanted, norm in pending:
+        if wanted is None or stream.axes.get(x, wanted) != wanted:
+            raise _NotClosed
+        if x in stream.axes:
+            continue
+        stream.axes[x] = wanted
+        if x in graph.output_values or not x.producer:
+            raise _NotClosed
+        if norm is None:
+            pending += ((y, at, None) for y, at in _inputs(stream, forms, x.producer, wanted))
+        for node in graph.consumers[x]:
+            form = forms.get(node)
+            if form and node.op in _NORMS and not norm and form.channel_axis == wanted:
+                stream.norms[form] = None
+                pending.append((node.y, wanted, form))
+            elif form:
+                _require_dense(form, wanted, norm)
+                stream.sinks[form] = norm
+            elif node.op in _MOVES or (node.op in ("Add", "Concat") and not norm):
+                pending.append((node.y, _axis_after(node, x, wanted), norm))
+            else:
+                raise _NotClosed
+
+
+def _inputs(
+    stream: Stream, forms: Mapping[Node, Linear], node: Node, axis: int
+) -> Iterator[tuple[Value, int | None]]:
+    if form := forms.get(node):
+        _require_dense(form, axis)
+        stream.sources[form] = None
+        return
+    if node.op not in (*_MOVES, "Add", "Concat"):
+        raise _NotClosed
+    for x in node.operands[: 1 if node.op == "Gather" else None]:
+        own = next((each for each in range(x.rank) if _axis_after(node, x, each) == axis), None)
+        if not x.constant:
+            yield x, own
+        elif own is None or x.producer:
+            raise _NotClosed
+        else:
+            stream.addends[node, x] = own
+
+
+def _axis_after(node: Node, x: Value, axis: int) -> int | None:
+    return output_axis(node, x, axis) if node.static else None
+
+
+def _require_dense(form: Linear, axis: int, norm: Linear | None = None) -> None:
+    if form.is_channel_scale or form.groups > 1 or form.channel_axis != axis:
+        raise _NotClosed
+    if norm and norm.bias and norm.bias.data.any():
+        is_padded = form.node.op.startswith("Conv") and any(params.window(form.node).pads)
+        if not form.bias or is_padded or form.node.op == "ConvTranspose":
+            raise _NotClosed
+
+
+def rotate(graph: Graph, stream: Stream) -> Graph:
+    rotation = _rotation(stream.channels)
+    constants: dict[Node, dict[Value, Array]] = defaultdict(dict)
+
+    def turned(data: Array, axis: int) -> Array:
+        return np.moveaxis(np.moveaxis(data, axis, -1) @ rotation, -1, axis)
+
+    for (node, x), axis in stream.addends.items():
+        constants[node][x] = turned(x.data, axis)
+    for form in stream.norms:
+        constants[form.node] = {
+            x: np.full(x.shape, x is form.weight) for x in form.node.operands[1:]
+        }
+    for form in dict.fromkeys((*stream.sinks, *stream.sources)):
+        matrix = form.matrix(form.weight.data)
+        bias = form.bias.data.ravel() if form.bias else None
+        if norm := stream.sinks.get(form):
+            if norm.bias and bias is not None:
+                bias = bias + matrix[0].sum(axis=2) @ norm.bias.data
+            matrix = matrix * norm.weight.data[:, None]
+        if form in stream.sinks:
+            matrix = turned(matrix, 2)
+        if form in stream.sources:
+            matrix, bias = turned(matrix, 1), None if bias is None else turned(bias, 0)
+        constants[form.node][form.weight] = form.from_matrix(matrix)
+        if form.bias and bias is not None:
+            holder = form.node if form.bias in form.node.inputs else graph.consumers[form.node.y][0]
+            constants[holder][form.bias] = bias
+    return with_constants(graph, constants, ROTATE_RESIDUALS)
+
+
+def _rotation(size: int) -> Array:
+    """A random one, but for leaving the vector of ones as it is."""
+    random = np.random.default_rng(0)
+    bases = (random.standard_normal((size, size)) for _ in range(2))
+    first, second = (np.linalg.qr(np.hstack([np.ones((size, 1)), x[:, 1:]]))[0] for x in bases)
+    return np.asarray(first @ second.T, FLOAT32)
