@@ -181,6 +181,12 @@ def show_ratios(names, ratios):
             print(f"  {name}: estimated at {ratio:.2f} times")
 
 
+def model_name(path):
+    """A stage is named after the folder that `fit` wrote."""
+    inner = (each for each in path.parents if each.name in ("stages", "vendor"))
+    return next((each.parent.name for each in inner), path.stem)
+
+
 def fit_to_compiler(name, results, start):
     """A cycle is a nanosecond. Each model gives one timing for NN, and one for TP."""
     timings, free = [], [*filter(is_in_cycles, start)]
@@ -191,8 +197,7 @@ def fit_to_compiler(name, results, start):
         known = [node for node in stage.nodes if found[node].engine]
         amounts = amounts_of([dataclasses.replace(stage, nodes=known)], checker, start)
         path = Path(result["model"])
-        folder = path.parents[1].name if path.parent.name == "stages" else path.stem
-        family = re.sub(r"v\d.*|-.*", "", folder)
+        family = re.sub(r"v\d.*|\d.*|-.*", "", model_name(path))
         for engine in ("NN", "TP"):
             own = {
                 key: amount for key, amount in amounts.items() if key in free and key[0] == engine
