@@ -42,7 +42,8 @@ class GreedyRewriter(Rewriter):
         def edit(old: Node, node: Node) -> Sequence[Value]:
             if node.y.constant:
                 return node.outputs
-            if old.written_as:  # From here on, a node is checked as it will be written.
+            # From here on, a node is checked as it will be written, and without unread indices.
+            if old.written_as or old.op == "MaxPool":
                 outputs = [y.twin() for y in node.outputs[: _needed_outputs(graph, old)]]
                 node = Node(node.op, node.inputs, node.attrs, outputs, node.origin)
             if self._is_pinned(node):
