@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 from opfit.formats.onnx.save import PROTOBUF_LIMIT
 from opfit.handoff.forms import with_batch, with_batches
+from opfit.handoff.own_scales import Normalization, with_own_scales, without_frames
 from opfit.handoff.package import Instructions, Package, command
 from opfit.ir.graph import Graph, Namer, Node, Value
+from opfit.quantize.qdq.encoding import Encoding
 from opfit.quantize.qdq.stage import QuantizedStage
 from opfit.rewrites.base import Declined, require
 
@@ -34,16 +36,22 @@ def write(package: Package) -> Instructions:
     commands, text, warnings = [f': "${{SOC:={package.checker.device or "SL1680"}}}"'], [_TEXT], []
     for index in package.accelerated:
         stage, here = _with_bare_inputs(package.stage(index)), f"stage-{index}"
+        stage, frames = with_own_scales(stage), dict[str, Normalization]()
         if any(not encoding.is_float for encoding in stage.encodings.values()):
             handed = _quantized_model(package, index, stage)
         else:
             commands.append("# This stage is not quantized, so the toolkit keeps it in float16.")
-            handed = _onnx_model(package, index, stage.graph)
+            graph, frames = without_frames(stage.graph)
+            handed = _onnx_model(package, index, graph)
         inputs = [{"name": name, "shape": shape} for name, shape in handed.inputs.items()]
-        for entry, name in zip(inputs, package.stages[index].graph.inputs):
-            if package.images and name in package.stages[index].whole.inputs:
-                warnings.append(_add_preprocessing(entry, package, handed))
-        outputs = [{"dequantize": y.dtype.kind == "f"} for y in stage.graph.outputs.values()]
+        given, whole = package.stages[index].graph, package.stages[index].whole
+        for entry, name, (bare, x) in zip(inputs, given.inputs, stage.graph.inputs.items()):
+            if package.images and name in whole.inputs:
+                codes = stage.encodings.get(x) if given.inputs[name].dtype.kind != "f" else None
+                warnings.append(_add_preprocessing(entry, package, handed, codes))
+            if bare in frames:
+                entry |= _preprocessing_layer(frames[bare])
+        outputs = [{"dequantize": y.dtype.kind == "f"} for y in given.outputs.values()]
         meta = {"delegate": "npu", "inputs": inputs, "outputs": outputs}
         metafile = package.write_lines(f"{here}/meta.yaml", _yaml(meta))
         commands.append(_convert(handed.path, metafile, f"{here}/out"))
@@ -96,7 +104,9 @@ def _quantized_model(package: Package, index: int, stage: QuantizedStage) -> _Ha
             f"Stage {index} goes to SyNAP as ONNX with QDQ pairs, which its manual does not "
             f"promise to read. As TFLite, {cause}."
         )
-        return _onnx_model(package, index, stage.with_rounding()[0])._replace(warning=warning)
+        whole = _with_bare_inputs(package.stage(index))  # With its own quantizers as they were.
+        graph = whole.with_rounding()[0] if package.quantized else whole.graph
+        return _onnx_model(package, index, graph)._replace(warning=warning)
 
 
 def _tflite_model(package: Package, index: int, stage: QuantizedStage) -> _Handed:
@@ -105,8 +115,10 @@ def _tflite_model(package: Package, index: int, stage: QuantizedStage) -> _Hande
     from opfit.handoff.tflite.checking import departure
     from opfit.handoff.tflite.stage import to_tflite
     from opfit.runtime import litert
+    from opfit.verify.probes import plain_probes
+    from opfit.verify.unrounded import unrounded
 
-    assert package.quantized and package.checker.scheme
+    assert package.checker.scheme
     model, channels_last = to_tflite(stage, package.checker.scheme)
     require(model.data_bytes < PROTOBUF_LIMIT, "it would be over 2 GB")
     path, warning = package.path(name := f"stage-{index}/model.tflite"), None
@@ -114,9 +126,16 @@ def _tflite_model(package: Package, index: int, stage: QuantizedStage) -> _Hande
     if litert.is_installed():
         borders = [*stage.graph.inputs, *stage.graph.outputs]
         turned = [place for place, border in enumerate(borders) if border in channels_last]
-        files = package.files[index], package.quantized.files[index]
-        samples = package.stage_inputs(index, package.calibration[:_CHECKED_SAMPLES])
-        if fault := departure(path, turned, package.stages[index].graph, files, samples):
+        graph, file = package.stages[index].graph, package.files[index]
+        # A model that came quantized is its own twin, and has no samples.
+        files = (
+            (file, package.quantized.files[index])
+            if package.quantized
+            else (unrounded(graph), file)
+        )
+        feeds = package.calibration or plain_probes(package.stages[index].whole)
+        samples = package.stage_inputs(index, feeds[:_CHECKED_SAMPLES])
+        if fault := departure(path, turned, graph, files, samples):
             path.unlink()
             raise Declined(fault)
     else:
@@ -127,7 +146,9 @@ def _tflite_model(package: Package, index: int, stage: QuantizedStage) -> _Hande
     return _Handed(name, {x.name: x.shape for x in model.inputs}, channels_last, warning)
 
 
-def _add_preprocessing(entry: dict[str, Any], package: Package, handed: _Handed) -> str | None:
+def _add_preprocessing(
+    entry: dict[str, Any], package: Package, handed: _Handed, codes: Encoding | None
+) -> str | None:
     """The board's library applies these to an application's pixels. Warns where it cannot."""
     images = package.images
     assert images
@@ -142,10 +163,20 @@ def _add_preprocessing(entry: dict[str, Any], package: Package, handed: _Handed)
             "SyNAP cannot apply this image mean and scale, as it has one scale for all channels of "
             "an image. Your application must normalize the pixels, and assign floats."
         )
-    entry |= {"means": means if len(means) > 1 else means[0], "scale": 1 / scales.pop()}
+    scale = scales.pop()
+    if codes:  # The options give codes. The library wants real numbers, and quantizes them itself.
+        means = [mean + codes.zero_point.item() / scale for mean in means]
+        scale *= codes.scale.item()
+    entry |= {"means": means if len(means) > 1 else means[0], "scale": 1 / scale}
     if images.resize == "crop":
         return "SyNAP pads a picture that it resizes. Your application must crop it first."
     return None
+
+
+def _preprocessing_layer(frame: Normalization) -> dict[str, Any]:
+    """The toolkit has a layer of its own for a raw frame."""
+    kind = "rgb" if len(frame.mean) == 3 else "gray"
+    return {"means": frame.mean, "scale": 1 / frame.scale, "preprocess": {"type": kind}}
 
 
 def _can_be_bundled(package: Package) -> bool:

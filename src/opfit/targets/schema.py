@@ -150,8 +150,9 @@ class Target(_Table, frozen=True, kw_only=True):
     ir_version: Annotated[int, Meta(ge=0)] = 0
     external_data: bool = True
     handoff: str | None = None
-    handoff_features: tuple[Literal["htp", "qdq"], ...] = ()
-    """htp: it prepares for that NPU. qdq: the compiler keeps scales and precision marks."""
+    handoff_features: tuple[Literal["htp", "own-scales", "qdq"], ...] = ()
+    """htp: it prepares for that NPU. qdq: the compiler keeps scales and precision marks.
+    own-scales: a model that came quantized goes over with its scales."""
     default_precision: str = ""
     unquantized: str | None = None
     """The precision in which the device runs a stage that is handed over in float32."""

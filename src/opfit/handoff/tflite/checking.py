@@ -10,6 +10,7 @@ import numpy as np
 from opfit.handoff.tflite.exporter import NHWC
 from opfit.ir.graph import Array, Graph
 from opfit.runtime.litert import LiteRtSession
+from opfit.runtime.runner import session_of
 from opfit.session import RunError, Session
 
 # The two round differently, and a few samples can differ by some dB. A wrong operator is far worse.
@@ -26,8 +27,9 @@ class TfliteStage:
 
     def run(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         given = enumerate(feeds[name] for name in self._stage.inputs)
+        codes = [n for n, y in enumerate(self._stage.outputs.values()) if y.dtype.kind != "f"]
         results = self._session.run(
-            [x.transpose(NHWC) if n in self._turned else x for n, x in given]
+            [x.transpose(NHWC) if n in self._turned else x for n, x in given], codes
         )
         turned = enumerate(results, start=len(self._stage.inputs))
         outputs = (np.moveaxis(y, 3, 1) if n in self._turned else y for n, y in turned)
@@ -38,14 +40,19 @@ def departure(
     model: Path,
     channels_last: Collection[int],
     stage: Graph,
-    files: tuple[Path, Path],
+    files: tuple[Path | Graph, Path],
     samples: Iterable[list[Array]],
 ) -> str | None:
     """What is wrong with the model, if anything. `files` are the float stage and its twin."""
-    floats = [name for name, y in stage.outputs.items() if y.dtype.kind == "f"]
+    floats = [
+        name
+        for name, y in stage.outputs.items()
+        if y.dtype.kind == "f" or y.made_by("QuantizeLinear")
+    ]
     powers = {name: np.zeros(3) for name in floats}
     try:
-        sessions = Session(files[0]), Session(files[1]), TfliteStage(model, stage, channels_last)
+        first = session_of(files[0]) if isinstance(files[0], Graph) else Session(files[0])
+        sessions = first, Session(files[1]), TfliteStage(model, stage, channels_last)
         for arrays in samples:
             results = [each.run(dict(zip(stage.inputs, arrays))) for each in sessions]
             for name in floats:

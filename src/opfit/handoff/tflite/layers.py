@@ -76,7 +76,9 @@ def pool(e: Exporter, node: Node) -> None:
     require(window.dilations == (1, 1), "it is dilated")
     is_max = node.op == "MaxPool"
     op = "MAX_POOL_2D" if is_max else "AVERAGE_POOL_2D"
-    form = e.selecting(op, node.x)
+    form, own = e.selecting(op, node.x), e.form_of(node.x)
+    if isinstance(own, Encoding) and own.dtype.itemsize == 1 and node.y in e.encodings:
+        form = own if own.equals(e.encodings[node.y]) else form  # The mean's kernel keeps a scale.
     image = e.read(node.x, NHWC, form)
     # TFLite's own padding is left out of a mean, and a Pad ahead of the pool counts.
     counts_pads = bool(node.get("count_include_pad"))
