@@ -15,6 +15,8 @@ from opfit.pipeline.estimate import estimate
 from opfit.targets.catalog import load_target
 from opfit.targets.devices import Device, Rates, Slowdown
 from opfit.targets.legality import LegalityChecker
+from opfit.targets.schema import Precision
+from opfit.targets.schemes import Format, Scheme
 
 RATES = Rates(node=1000, mac=1, depthwise_mac=3, weight=2, elements={"product": 0.5, "light": 0.25})
 DEVICE = Device(
@@ -109,6 +111,17 @@ def test_a_promoted_layer_pays_for_the_conversions_around_it():
     assert conversion == 1000 + 2 * 128
     added = (mixed.milliseconds - plain.milliseconds) * 1e6
     assert added == pytest.approx(2 * 1024 + 32 + 256 + 2 * conversion)
+
+
+def test_a_precision_like_another_has_its_rules_and_times_but_its_own_weights():
+    target = msgspec.structs.replace(load_target("snpe-htp"), devices={"chip": DEVICE})
+    narrow = Precision(scheme=Scheme(Format("uint16"), Format("int4", "symmetric")), like="a16")
+    target = msgspec.structs.replace(target, precisions=target.precisions | {"narrow": narrow})
+    model, _ = named("x[1,4,8,8] #w[4,4,1,1] | c = Conv(x, w) y = LRN<size=3>(c)")
+    own, other = (opfit.check(model, target, precision=name) for name in ("narrow", "a16"))
+    assert own.verdicts == other.verdicts == {"ok": 1, "unsupported": 1}
+    assert own.estimate.milliseconds == other.estimate.milliseconds
+    assert (own.estimate.weight_bytes, other.estimate.weight_bytes) == (8, 16)
 
 
 def test_wider_numbers_cost_what_the_device_says_or_else_by_their_bits():

@@ -54,6 +54,7 @@ class CostModel:
     def __init__(self, target: Target, precision: str, device: Device) -> None:
         self.device = device
         self._first, self._last = next(iter(device.engines)), next(reversed(device.engines))
+        precision = target.ruled_as(precision)
         self._slowdown = device.precisions.get(precision) or _by_bits(target, precision)
 
     @classmethod

@@ -84,10 +84,8 @@ class _Timer:
         self._costs = {
             name: CostModel(checker.target, name, self._device) for name in self._checkers
         }
-        self._bytes = {
-            name: (c.scheme.activations.bits // 8, c.scheme.weights.bits // 8)
-            if c.scheme
-            else (4, 4)
+        self._bits = {
+            name: (c.scheme.activations.bits, c.scheme.weights.bits) if c.scheme else (32, 32)
             for name, c in self._checkers.items()
         }
         self._work = layer_work(graph, checker.scheme, self._device)
@@ -120,19 +118,19 @@ class _Timer:
                     readers.setdefault((x, self._precision(node.y)), node)
         for (x, wanted), node in readers.items():
             if (made := self._precision(x)) != wanted:
-                wider = self._costs[max(made, wanted, key=self._bytes.__getitem__)]
+                wider = self._costs[max(made, wanted, key=self._bits.__getitem__)]
                 for part in wider.conversion_parts(elements(self._sizes.value(x))):
                     yield node, *part
 
     def weight_bytes(self, stage: Stage) -> int:
         stored = {
-            x: elements(x) * (self._bytes[self._precision(node.y)][1] if x.dtype in FLOATS else 1)
+            x: elements(x) * (self._bits[self._precision(node.y)][1] if x.dtype in FLOATS else 8)
             for node in stage.nodes
             if not node.y.constant
             for x in node.operands
             if x.constant
         }
-        return sum(stored.values())
+        return sum(stored.values()) // 8
 
     def peak_bytes(self, stage: Stage) -> int:
         """In the order of the file. A Reshape and a fused node need no room of their own."""
@@ -150,7 +148,7 @@ class _Timer:
         return peak
 
     def _held_bytes(self, x: Value) -> int:
-        width = self._bytes[self._precision(x)][0] if x.dtype in FLOATS else x.dtype.itemsize
+        width = self._bits[self._precision(x)][0] // 8 if x.dtype in FLOATS else x.dtype.itemsize
         return (x.size if x.static else elements(self._sizes.value(x))) * width
 
     def _precision(self, y: Value) -> str:

@@ -239,9 +239,9 @@ class _Row:
     def __init__(self, target: Target, key: str, setting: _Setting) -> None:
         self._target, self._operator, self._name = target, target.ops[key], target.prefix + key
         precision, boolean, role = setting
-        float_type = target.precisions[precision].float_type
+        float_type = target.precisions[target.ruled_as(precision)].float_type
         readers: dict[str, Reader] = PROPERTIES | {
-            PRECISION: lambda _: precision,
+            PRECISION: lambda _: target.ruled_as(precision),
             "follows_idiom": lambda _: role.follows or "none",
             "idiom": lambda _: role.member_of or "none",
             "version": self._version,

@@ -123,6 +123,8 @@ class Precision(_Table, frozen=True, kw_only=True):
     scheme: str | Scheme | None = None
     next: str | None = None
     """The next higher precision that a layer of the same stage may have."""
+    like: str | None = None
+    """The precision whose rules and timings it follows, where it differs only in how it rounds."""
     reads: tuple[str, ...] = ()
     """The element types that put a node of the user's model in this precision."""
     float_type: str = "float"
@@ -178,6 +180,10 @@ class Target(_Table, frozen=True, kw_only=True):
         """The ONNX operators that can become an operator."""
         operator = self.ops[key]
         return ((key,) if operator.onnx is None else operator.onnx) + operator.translates
+
+    def ruled_as(self, precision: str) -> str:
+        """The name under which the rules and the devices know a precision."""
+        return self.precisions[precision].like or precision
 
     def types_of(self, key: str) -> tuple[str, ...] | None:
         return self.ops[key].types or self.types

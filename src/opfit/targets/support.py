@@ -32,7 +32,7 @@ def support(
 ) -> Support:
     """`boolean` asks about tensors of bool, which have type rows of their own."""
     operator, name = target.ops[key], target.prefix + key
-    limits = []
+    precision, limits = target.ruled_as(precision), []
 
     def add(text: str, verdict: Verdict, source: str = PAGE, basis: Basis = "documented") -> None:
         limits.append(Limit(f"{text}.", verdict, str(target.sources[source]), basis))

@@ -113,6 +113,8 @@ class Validator:
         self._names(f"{key}.float_type", "element type", [precision.float_type], ELEMENT_TYPES)
         rows = {row.input for rows in self._target.type_rows.values() for row in rows}
         self._names(f"{key}.row", "type row", [precision.row], rows)
+        ruled = [name for name, each in self._target.precisions.items() if not each.like]
+        self._names(f"{key}.like", "precision", [precision.like], ruled)
         self._names(f"{key}.next", "precision", [precision.next], self._target.precisions)
         higher = precision.next
         for _ in self._target.precisions:
