@@ -105,11 +105,11 @@ def test_what_equalization_adds_is_verified_listed_and_counted(fit):
     assert 70 < fitted.result.verification.outputs[0].sqnr < 200
 
 
-def test_layers_are_promoted_in_place_of_gains_where_a_mul_is_slow(fit):
+def test_a_gain_is_a_depthwise_convolution_where_a_mul_is_slow(fit):
     model, feeds = unequal_channels("HardSwish")
     fitted = fit(model, like(feeds, 32), "synap")
-    assert "add-channel-gains" not in fitted.rewrites
-    assert fitted.report.raised
+    assert "add-channel-gains" in fitted.rewrites and "slow" not in fitted.result.after.verdicts
+    assert "Mul" not in {node.op_type for node in fitted.stage().graph.node}
     assert fitted.sqnr(like(feeds, seed=2)) > 20
 
 
@@ -293,3 +293,42 @@ def test_memory_does_not_grow_with_the_samples(fit):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] - peaks[1] < samples["x"].nbytes / 4
+
+
+BLOCK = (
+    "n{0} = LayerNormalization({1}, g, b) u{0} = MatMul(n{0}, w) v{0} = Add(u{0}, b) "
+    "r{0} = Tanh(v{0}) d{0} = MatMul(r{0}, v) s{0} = Add({1}, d{0}) "
+)
+
+
+@pytest.mark.parametrize("target", ["snpe-htp", "spacemit"])
+def test_a_residual_stream_with_a_huge_channel_is_rotated(fit, target):
+    model, feeds = named(
+        "x[1,8,64] #e[64,64] #p[1,8,64] #g[64] #b[64] #w[64,64] #v[64,64] | "
+        f"a = MatMul(x, e) s = Add(a, p) {BLOCK.format(0, 's')} {BLOCK.format(1, 's0')} "
+        "n = LayerNormalization(s1, g, b) u = MatMul(n, w) y = Add(u, b)",
+        p=normal(1, 8, 64) + 200 * (np.arange(64) == 3),
+        g=20 * (np.arange(64) != 3),
+        **{name: normal(64, 64, seed=seed) / 8 for seed, name in enumerate("ewv")},
+    )
+    rotated, plain = (
+        fit(model, like(feeds, 32), target, min_sqnr=-20, skip=skip)
+        for skip in ((), ["rotate-residuals"])
+    )
+    assert "rotate-residuals" in rotated.rewrites and rotated.result.work_growth == 0
+    assert rotated.result.verification.passed and not rotated.result.blamed
+    assert rotated.sqnr(like(feeds, seed=2)) > plain.sqnr(like(feeds, seed=2)) + 3
+
+
+def test_layers_have_unique_names_and_shares_of_the_error(fit):
+    model, feeds = lossy_middle()
+    layers = fit(model, like(feeds), "snpe-htp", min_sqnr=-50).report.layers
+    assert len({layer.name for layer in layers}) == len(layers)
+    assert sum(layer.share for layer in layers if layer.name in ("up", "down")) > 0.9
+
+
+def test_what_accuracy_costs_is_the_change_in_the_estimate(fit):
+    model, feeds = lossy_middle()
+    promoted, plain = (fit(model, like(feeds), "synap", min_sqnr=floor) for floor in (20, -50))
+    before, after = (each.result.after.estimate.milliseconds for each in (plain, promoted))
+    assert promoted.report.added_milliseconds == pytest.approx(after - before) != 0

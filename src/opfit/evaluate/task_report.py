@@ -12,13 +12,10 @@ from opfit.evaluate.measures import Agreement, Decisions, Runs, Task, Tensors, T
 from opfit.results.quantization import Pair, TaskMeasure
 from opfit.samples.labels import Labels
 
-_ONE_SIDED = 0.84
-"""The one-sided 95% quantile over the two-sided one."""
-
 
 def at_least(agreement: Agreement) -> float:
-    """Never more than what was measured."""
-    doubt = _ONE_SIDED * student_t(agreement.samples) * agreement.error
+    """The lower end of a 95% interval, and never more than what was measured."""
+    doubt = student_t(agreement.samples) * agreement.error
     return min(agreement.expected - doubt, agreement.measured)
 
 

@@ -114,6 +114,8 @@ def _from_folders(root: Path, samples: Samples) -> Labels:
 
 def _from_table(path: Path, samples: Samples) -> Labels:
     source, rows = repr(str(path)), _rows(path)
+    if len(rows) == 1 and len(rows[0]) == len(samples):  # All on one line.
+        return _from_words(source, rows[0])
     headings = [*map(_is_class_heading, rows[0])] if rows else []
     column = headings.index(True) if any(headings) else -1
     rows = rows[1:] if any(headings) else rows
@@ -136,7 +138,7 @@ def _rows(path: Path) -> list[list[str]]:
     if "\0" in text:
         raise OpfitError(f"{str(path)!r} is not UTF-8 text.", "Save it as UTF-8.")
     lines = [line for line in text.splitlines() if line.strip(" \t,;\xa0") and line[0] != "#"]
-    if delimiter := next((mark for mark in "\t;," if lines and mark in lines[0].strip()), None):
+    if delimiter := next((mark for mark in "\t;," if lines and mark in lines[0].rstrip()), None):
         rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
         return [[cell.strip() for cell in row] for row in rows]
     pairs = [line.strip().rsplit(maxsplit=1) for line in lines]

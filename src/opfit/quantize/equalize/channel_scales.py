@@ -46,7 +46,7 @@ def gate_scales(graph: Graph) -> Iterator[ChannelScale]:
 def insert_scales(
     graph: Graph, scales: Collection[ChannelScale], is_legal: Callable[[Node], bool]
 ) -> Graph:
-    """The graph with those of the gains that the target takes."""
+    """The graph with those of the gains that the target takes, as a Mul or else as a Conv."""
     wanted = {(scale.place, scale.tensor): scale for scale in scales}
     builder, made = Builder(), dict[ChannelScale, Value]()
 
@@ -54,7 +54,11 @@ def insert_scales(
         if scale and scale not in made:
             builder.origin = node.origin.through(ADD_SCALES)
             shape = [size if axis == scale.axis else 1 for axis, size in enumerate(x.shape)]
-            y = builder.mul(x, Value.of(np.ones(shape, FLOAT32), scale.name))
+            ones = np.ones(shape, FLOAT32)
+            y = builder.mul(x, Value.of(ones, scale.name))
+            if y.producer and not is_legal(y.producer) and (x.rank, scale.axis) == (4, 1):
+                filters = Value.of(ones.swapaxes(0, 1), scale.name)
+                y = builder.op("Conv", x, filters, group=ones.size, kernel_shape=(1, 1))
             y.name = f"{scale.name}/Mul"
             made[scale] = y if y.producer and is_legal(y.producer) else x
         return made[scale] if scale else x
@@ -65,7 +69,8 @@ def insert_scales(
         if gate and _is_gated(node):
             opened = _open_gate(builder, node, gained(node.x, gate, node))
             return [opened[-1].y] if all(map(is_legal, opened)) else node.outputs
-        if gate and node.op in ("HardSigmoid", "Sigmoid"):
+        product = graph.sole_consumer(old.y) if gate else None
+        if product and node.op in ("HardSigmoid", "Sigmoid") and is_legal(product):
             node = node.with_inputs([gained(node.x, gate, node)])
         elif node.op in ("Conv", "ConvTranspose", "Gemm", "MatMul") and node.operands[1].constant:
             x = gained(node.x, wanted.get(("before", name)), node)
@@ -82,7 +87,7 @@ def insert_scales(
 
 def scale_names(graph: Graph) -> set[str]:
     """Of the constants that `insert_scales` put into a graph."""
-    added = (n for n in graph.nodes if n.op == "Mul" and ADD_SCALES in n.origin.rewrites)
+    added = (node for node in graph.nodes if ADD_SCALES in node.origin.rewrites)
     return {value.name for node in added for value in node.operands if value.constant}
 
 

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-import numpy as np
-
 from opfit.analysis.work import macs
-from opfit.ir.builder import Builder
-from opfit.ir.graph import FLOAT32, Graph, Value
+from opfit.ir.graph import Graph
 from opfit.partition.stages import Stage
 from opfit.quantize.config import QuantizationConfig
 from opfit.quantize.equalize.channel_scales import (
@@ -60,8 +57,6 @@ def rotate_residuals(stages: Sequence[Stage], config: QuantizationConfig) -> Gra
 
 def add_channel_scales(stages: Sequence[Stage], config: QuantizationConfig) -> Graphs:
     """Multiplications by one, where equalization would then save much noise."""
-    if _multiplies_slowly(config):
-        return {}
     simulator = Simulator(stages, config)
     gates = [scale for graph in simulator.graphs.values() for scale in gate_scales(graph)]
     gated = _with_scales(simulator, gates)
@@ -113,14 +108,10 @@ def _equalization(graph: Graph, profile: Profile, config: QuantizationConfig) ->
     return Equalization(graph, scaled, profile, config.scheme)
 
 
-def _multiplies_slowly(config: QuantizationConfig) -> bool:
-    """Then a layer with a channel scale takes longer than the same layer promoted."""
-    product = Builder().mul(Value(FLOAT32, (1, 2, 2, 2)), np.ones((2, 1, 1), FLOAT32)).producer
-    return product is not None and config.checker.assess(product).slowdown > 1
-
-
 def _with_scales(simulator: Simulator, scales: Collection[ChannelScale]) -> Graphs:
-    takes = simulator.precisions[0].takes
+    takes = simulator.precisions[
+        0
+    ].takes_well  # On a slow engine, a gain costs more than it spares.
     return {index: insert_scales(graph, scales, takes) for index, graph in simulator.graphs.items()}
 
 

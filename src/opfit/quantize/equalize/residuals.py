@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec.structs import replace
 
 from opfit.ir import params
 from opfit.ir.graph import FLOAT32, Array, Graph, Node, Value
@@ -45,7 +46,8 @@ class Stream:
 
 def find_streams(graph: Graph, scheme: Scheme) -> Iterator[Stream]:
     """Those that several normalizations read."""
-    layers = find_layers(graph, 0, scheme, ())
+    # A product's bias counts as its own here, also where the device adds it apart.
+    layers = find_layers(graph, 0, replace(scheme, fusions={"MatMul": ("Add",)}), ())
     forms = {layer.nodes[0]: layer.linear for layer in layers if layer.linear}
     seen: set[Value] = set()
     for node, form in forms.items():

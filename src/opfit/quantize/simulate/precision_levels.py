@@ -47,6 +47,10 @@ class PrecisionLevel:
         found = self._assess(node, graph)
         return found.is_legal and (found.verdict != "slow" or found.slowdown > 1)
 
+    def takes_well(self, node: Node) -> bool:
+        """On one of the device's fast engines."""
+        return self.takes(node) and self._assess(node, None).verdict != "slow"
+
     def is_risky(self, node: Node, graph: Graph) -> bool:
         return self._assess(node, graph).verdict == "risky"
 
