@@ -129,7 +129,8 @@ def check(
             if wants_cures or explain is not None:
                 cures, explanation = _dry_run(loaded, checker, explain)
             result = diagnostics.result(name, loaded.node_count, None, sizes, detailed, cures)
-            results.append(replace(result, states=states, explanation=explanation))
+            notes = (*loaded.notes, *result.notes)
+            results.append(replace(result, states=states, explanation=explanation, notes=notes))
     loaded.require_unchanged()
     return results if several else results[0]
 

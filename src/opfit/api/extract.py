@@ -28,7 +28,7 @@ def extract(
     require_static(loaded.graph.inputs)
     graph, found = _find(loaded.graph, node)
     path = Path(
-        output or f"{Path(loaded.source.name).stem}-{Path(split_op(found.op)[1]).name}.onnx"
+        output or f"{Path(loaded.source.name).stem}-{Path(split_op(found.written_op)[1]).name}.onnx"
     )
     if path.exists():
         raise OpfitError(f"{str(path)!r} exists already.", "Delete it, or name another with -o.")
@@ -55,10 +55,14 @@ def _find(top: Graph, name: str) -> tuple[Graph, Node]:
 
 def _with_context(graph: Graph, node: Node) -> set[Node]:
     """The node's idiom, and the quantizers that give a quantized node its real types."""
-    core = next((set(idiom.nodes) for idiom in find_idioms(graph) if node in idiom.nodes), {node})
+    own = {each for each in graph.nodes if each.name == node.name}  # A TFLite operator is several.
+    core = own.union(*(idiom.nodes for idiom in find_idioms(graph) if node in idiom.nodes))
     before = (value.made_by("DequantizeLinear") for member in core for value in member.operands)
     after = (reader for member in core for reader in graph.consumers[member.y])
-    return {*core, *filter(None, before), *(n for n in after if n.op == "QuantizeLinear")}
+    members = {*core, *filter(None, before), *(n for n in after if n.op == "QuantizeLinear")}
+    # An operator ends in its codes. What reads them back belongs to the next.
+    read = {x for member in members for x in member.operands}
+    return {n for n in members if n.op != "DequantizeLinear" or n.y in read or len(own) == 1}
 
 
 def _part(graph: Graph, members: set[Node], whole: Graph) -> Graph:

@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from opfit import limits
 from opfit.errors import OpfitError
 from opfit.formats.onnx.reader import require_node_count
 from opfit.formats.onnx.subgraphs import BadNode
@@ -128,11 +127,6 @@ class Importer:
 
     def call(self, index: int, arguments: Sequence[Held]) -> list[Held]:
         """The outputs of another subgraph, with its operators inlined."""
-        if self.depth >= limits.MAX_NESTING:
-            raise OpfitError(
-                f"Subgraphs nest more than {limits.MAX_NESTING} deep.",
-                "Flatten the model's control flow, and check that no subgraph calls itself.",
-            )
         subgraph = self.subgraph(index)
         inner = Importer(self.context, subgraph, self.depth + 1)
         inner._held.update(zip(subgraph.inputs, arguments, strict=True))
@@ -140,8 +134,6 @@ class Importer:
         return [inner.held(tensor) for tensor in subgraph.outputs]
 
     def subgraph(self, index: int) -> Subgraph:
-        if not 0 <= index < len(self.context.source.subgraphs):
-            raise ShapeError(f"there is no subgraph {index}")
         return self.context.source.subgraphs[index]
 
     def held(self, tensor: Tensor) -> Held:
@@ -204,6 +196,8 @@ class Importer:
     def codes(self, tensor: Tensor, order: Order = ()) -> Value:
         """The tensor in its own type."""
         value = self.read(tensor, order)
+        if tensor.has_codes and not value.made_by("DequantizeLinear"):  # It came out of a body.
+            value = self.rounded(tensor, value)
         node = value.made_by("DequantizeLinear") if tensor.quantization else None
         return node.x if node else value
 

@@ -16,15 +16,22 @@ import numpy as np
 
 from opfit import limits
 from opfit.errors import OpfitError
+from opfit.formats.onnx.reader import require_node_count
 from opfit.formats.onnx.source import FileVersion
 from opfit.formats.onnx.tensors import Extent
 from opfit.formats.tflite import schema, weights
-from opfit.formats.tflite.flatbuffer import Table
+from opfit.formats.tflite.flatbuffer import Buffer, Table
 from opfit.formats.tflite.weights import CONVERT_AGAIN
 from opfit.ir.graph import FLOAT32, INT64, OPAQUE, Array, DType
 
 _Item = TypeVar("_Item")
 _TENSORS_PER_NODE = 4
+_CALLS = {
+    "CALL_ONCE": ("init_subgraph_index",),
+    "IF": ("then_subgraph_index", "else_subgraph_index"),
+    "STABLEHLO_COMPOSITE": ("decomposition_subgraph_index",),
+    "WHILE": ("body_subgraph_index", *["cond_subgraph_index"] * 3),  # As often as it is read.
+}
 
 
 class Quantization(NamedTuple):
@@ -119,6 +126,8 @@ def read_file(path: Path) -> TfliteSource:
             return _Parser(path, data).source(FileVersion.of(path, path.stat()))
     except struct.error:
         cause = "it points past its own end, so it may be cut short"
+    except OverflowError:
+        cause = "it lists the same data over and over"
     except _Damage as damage:
         cause = str(damage)
     raise OpfitError(f"{str(path)!r} is a damaged TFLite model: {cause}.", CONVERT_AGAIN)
@@ -134,33 +143,24 @@ class _Parser:
     """The numbers of the fields are those of the schema."""
 
     def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self._path, self._data, self._model = path, data, Table(data)
-        self._tables_left = _TENSORS_PER_NODE * limits.MAX_NODES
-        self._codes = [_operator_code(code) for code in self._tables(self._model, 1)]
-        self._buffers = [self._extent(buffer, 0, 1) for buffer in self._tables(self._model, 4)]
+        self._path, self._data, self._buffer = path, data, Buffer(data)
+        self._model = Table(self._buffer)
+        self._codes = [_operator_code(code) for code in _tables(self._model, 1)]
+        self._buffers = [self._extent(buffer, 0, 1) for buffer in _tables(self._model, 4)]
 
     def source(self, version: FileVersion) -> TfliteSource:
-        tables = self._tables(self._model, 2)
+        tables = _tables(self._model, 2)
         subgraphs = [self._subgraph(index, table) for index, table in enumerate(tables)]
         _pick(subgraphs, 0, "subgraph")
+        _require_few_operators(subgraphs)
         signatures = {}
-        for table in self._tables(self._model, 7):
+        for table in _tables(self._model, 7):
             subgraph = _pick(subgraphs, table.number(4, "I"), "subgraph")
             names = {tensor.index: tensor.name for tensor in subgraph.inputs}
-            listed = ((entry.text(0), entry.number(1, "I")) for entry in self._tables(table, 0))
+            listed = ((entry.text(0), entry.number(1, "I")) for entry in _tables(table, 0))
             aliases = {alias: names[index] for alias, index in listed if index in names}
             signatures[table.text(2)] = Signature(subgraph, aliases)
         return TfliteSource(self._path, version, subgraphs, signatures)
-
-    def _tables(self, parent: Table, field: int) -> list[Table]:
-        """Tables can be shared, so a small file can list any number of them."""
-        self._tables_left -= parent.span(field, 4)[1]
-        if self._tables_left < 0:
-            cause = (
-                f"The model has more tensors and operators than {limits.MAX_NODES:,} nodes need."
-            )
-            raise OpfitError(cause, "Split it into parts.")
-        return parent.tables(field)
 
     def _extent(self, table: Table, inline: int, outside: int) -> Extent:
         """Bytes within the flatbuffer, or after it, as a file over 2 GB has them."""
@@ -172,11 +172,11 @@ class _Parser:
         return Extent(self._path, offset, length)
 
     def _subgraph(self, index: int, table: Table) -> Subgraph:
-        tensors = [self._tensor(n, each) for n, each in enumerate(self._tables(table, 0))]
+        tensors = [self._tensor(n, each) for n, each in enumerate(_tables(table, 0))]
         inputs, outputs = (
             [_pick(tensors, n, "tensor") for n in table.numbers(f, "i")] for f in (1, 2)
         )
-        operators = [self._operator(n, op, tensors) for n, op in enumerate(self._tables(table, 3))]
+        operators = [self._operator(n, op, tensors) for n, op in enumerate(_tables(table, 3))]
         return Subgraph(index, inputs, outputs, operators)
 
     def _operator(self, index: int, table: Table, tensors: Sequence[Tensor]) -> Operator:
@@ -192,6 +192,7 @@ class _Parser:
         custom = b""
         if is_custom:
             extent = self._extent(table, 5, 9)
+            self._buffer.spend(extent.length)
             custom = self._data[extent.offset : extent.offset + extent.length]
         return Operator(index, op, is_custom, inputs, outputs, options, custom)
 
@@ -224,6 +225,33 @@ class _Parser:
         return Tensor(
             index, name, dtype, shape, open_axes, quantization, read, table.number(5, "?")
         )
+
+
+def _tables(parent: Table, field: int) -> list[Table]:
+    require_node_count(parent.span(field, 4)[1] // _TENSORS_PER_NODE)
+    return parent.tables(field)
+
+
+def _require_few_operators(subgraphs: Sequence[Subgraph]) -> None:
+    """Count the operators that inlining would give, which can double with each call."""
+    found: dict[int, tuple[int, int]] = {}
+
+    def size(index: int, depth: int) -> tuple[int, int]:
+        """The operators of a subgraph and of all that it calls, and how deep those nest."""
+        if index not in found and depth <= limits.MAX_NESTING:
+            operators = _pick(subgraphs, index, "subgraph").operators
+            calls = (op.options[name] for op in operators for name in _CALLS.get(op.op, ()))
+            inner = [size(called, depth + 1) for called in calls]
+            height = max((below + 1 for _, below in inner), default=0)
+            found[index] = len(operators) + sum(count for count, _ in inner), height
+        if index not in found or depth + found[index][1] > limits.MAX_NESTING:
+            raise OpfitError(
+                f"Subgraphs nest more than {limits.MAX_NESTING} deep.",
+                "Flatten the model's control flow, and check that no subgraph calls itself.",
+            )
+        return found[index]
+
+    require_node_count(max(size(index, 0)[0] for index in range(len(subgraphs))))
 
 
 def _operator_code(table: Table) -> tuple[str, bool]:

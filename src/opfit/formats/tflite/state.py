@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from opfit.formats.tflite.source import Tensor
 from opfit.ir.builder import Builder
-from opfit.ir.graph import Value
+from opfit.ir.graph import Namer, Value
 
 
 class Resource(NamedTuple):
@@ -41,12 +41,14 @@ class Variables:
         self.current: dict[Hashable, Value] = {}
         self.assigned: set[Hashable] = set()
         self.changing = changing
+        self._unique = Namer()
 
-    def recall(self, b: Builder, holder: Resource | Tensor, like: Tensor, x: Value) -> Value:
-        """What the last run left. `x` is a new input for it, named after the variable."""
+    def recall(self, b: Builder, holder: Resource | Tensor, like: Tensor, form: Value) -> Value:
+        """What the last run left, in the type and shape of `form`."""
         initial = self.initial.get(holder) if isinstance(holder, Resource) else None
         initial = initial if initial and initial.data.any() else None
-        name, x.name = x.name, f"{x.name}/state"
+        name = self._unique(holder.shared_name if isinstance(holder, Resource) else holder.name)
+        x = form.twin(f"{name}/state")
         self.states.append(State(holder, like, x, f"{name}/next_state", initial))
         self.current[holder] = b.add(x, initial) if initial else x
         return self.current[holder]

@@ -146,5 +146,4 @@ def _read_variable(g: Importer, op: Operator) -> None:
     if resource not in variables.changing:
         g.hold(op.y, Held(initial))
         return
-    x = initial.twin(g.context.unique(resource.shared_name or "variable"))
-    g.write(op.y, variables.recall(g.b, resource, op.y, x))
+    g.write(op.y, variables.recall(g.b, resource, op.y, initial))

@@ -42,8 +42,7 @@ def _write_sequence(g: Importer, op: Operator, tensor: Tensor, y: Value) -> None
 
 
 def _recalled(g: Importer, tensor: Tensor, shape: Sequence[int]) -> Value:
-    x = Value(FLOAT32, shape, g.context.unique(tensor.name))
-    return g.context.variables.recall(g.b, tensor, tensor, x)
+    return g.context.variables.recall(g.b, tensor, tensor, Value(FLOAT32, shape))
 
 
 def _run(
