@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ from opfit.specialize.regions import may_need_tiles
 if TYPE_CHECKING:
     from opfit.pipeline.tiling import Cut
 
+_MOST_RETRIES = 2
 _BETWEEN_TILES = "It lies before, between or after the tiles, where there is no work to place."
 
 
@@ -81,9 +83,9 @@ class Assembly:
 
     def _in_parts(self, whole: Part, cut: Cut) -> Variant:
         from opfit.pipeline.joining import joined
-        from opfit.pipeline.tiling import tilings
+        from opfit.pipeline.tiling import measured_together, tilings
 
-        parts = [self._build_or_leave(part) for part in cut.parts]
+        parts = self._accurately(whole, cut, [self._build_or_leave(part) for part in cut.parts])
         sizes = Sizes(
             {**_sizes(whole).shapes, **measure_sizes(cut.tiled.whole, whole.verified_on).shapes}
         )
@@ -94,8 +96,33 @@ class Assembly:
             for _ in built.compiled.placed.stages
         ]
         compiled = joined([built.compiled for built in parts], cut.verification)
+        if compiled.quantized and compiled.quantized.report.passed:
+            report = measured_together(compiled.quantized.report, whole.model.graph, parts, cut)
+            quantized = dataclasses.replace(compiled.quantized, report=report)
+            compiled = dataclasses.replace(compiled, quantized=quantized)
         result = self._result(whole, compiled, sizes, repeats)
         return Variant(whole, parts, compiled, replace(result, tiles=tuple(filter(None, tiles))))
+
+    def _accurately(self, whole: Part, cut: Cut, parts: list[Built]) -> list[Built]:
+        """Later parts may magnify the error of earlier ones, which then get more margin."""
+        from opfit.pipeline.tiling import end_to_end
+
+        floor = self.settings.min_sqnr
+        for _ in range(_MOST_RETRIES if cut.steering else 0):
+            reports = [each.compiled.quantized.report for each in parts if each.compiled.quantized]
+            if not reports or not all(report.passed for report in reports):
+                break
+            outputs = end_to_end(whole.model.graph, parts, cut.steering, floor)
+            if (shortfall := floor + 1 - min((y.sqnr for y in outputs), default=floor + 1)) <= 0:
+                break
+            parts = [
+                self._build_or_leave(dataclasses.replace(part, margin=part.margin + shortfall + 1))
+                if part.directions
+                else built
+                for built in parts
+                for part in [built.part]
+            ]
+        return parts
 
     def _build(self, part: Part) -> Built:
         settings, donor = self.settings, part.loan and self._built.get(part.loan.donor)

@@ -15,6 +15,7 @@ from opfit.api.assembly import Assembly, overall
 from opfit.api.check import Pinning, images_for
 from opfit.api.delivery import joint_plan, require_dump_folder, write_folder, write_passes
 from opfit.api.record import checksums, write_record
+from opfit.api.recordings import unrunnable, with_recordings
 from opfit.api.sizes import sized
 from opfit.errors import OpfitError
 from opfit.folder.config import as_options
@@ -28,6 +29,7 @@ from opfit.progress import Progress, silent
 from opfit.report.gates import failed_gates
 from opfit.results.fit import FitResult
 from opfit.rewrites.base import Rewrite
+from opfit.runtime.custom_ops import require_custom_shapes
 from opfit.samples.images import ImageOptions, is_image
 from opfit.samples.labels import LabelsLike, read_labels
 from opfit.samples.text import Tokenizer
@@ -82,10 +84,13 @@ def fit(
         from opfit.api.language import language  # Late: few models are decoders.
 
         blueprint = language(model, context, prefill, pinning, calibration, reader)
+    require_custom_shapes(blueprint.variants[-1].model.graph)
+    blueprint, unrecorded = with_recordings(blueprint, calibration, pinning.get("images"), rewrites)
     loaded, main = blueprint.model, blueprint.variants[-1]
     require_true_kernels(graph := main.model.graph)
     given = main.calibration or main.samples
-    rounds = bool(main.calibration or (precision and running is checker and checker.scheme))
+    is_narrow = precision and running is checker and checker.scheme
+    rounds = bool(main.calibration or (is_narrow and not unrunnable(graph, rewrites)))
     if not (precision and rounds) and (own := at_own_precision(checker, graph)):
         checker = running = own
     if not (rounds and given) and (labels is not None or min_agreement is not None):
@@ -100,7 +105,7 @@ def fit(
         approximate=approximate,
         skip=set(_names(skip)) - {TILES},
         tiles=TILES not in _names(skip),
-        host=options.pinned_nodes(graph, _names(host), _names(cut)),
+        host=unrecorded | options.pinned_nodes(graph, _names(host), _names(cut)),
         explain=None if explain is None else options.require_node(graph, explain).name,
         verify=verify,
         min_sqnr=min_sqnr,

@@ -8,9 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
 from opfit import shell
 from opfit.errors import OpfitError
-from opfit.folder.decoding import Decoding, loss
+from opfit.evaluate.measures import token_losses
+from opfit.folder.decoding import Decoding
 from opfit.folder.execution import Executor
 from opfit.folder.plan import as_values, read_plan, samples_for_plan
 from opfit.progress import Progress, silent
@@ -85,7 +88,7 @@ def perplexity(
         for start in range(0, len(tokens) - 1, decoder.context):
             run = tokens[start : start + decoder.context + 1]
             for logits, token in zip(Decoding(executor, sample).score(run[:-1]), run[1:]):
-                losses.append(loss(logits, token))
+                losses.append(float(token_losses(logits, np.array(token))))
                 progress("Scoring", len(losses), total)
     return math.exp(sum(losses) / total)
 

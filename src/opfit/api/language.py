@@ -19,6 +19,7 @@ from opfit.folder.plan import describe
 from opfit.formats.onnx.load import Model
 from opfit.formats.onnx.pins import require_static, switches
 from opfit.formats.onnx.source import ModelLike
+from opfit.ir.builder import rebuild
 from opfit.ir.graph import Graph, Value
 from opfit.pipeline.decoders import measured, recorded_steps, verified
 from opfit.pipeline.parts import Part, Settings
@@ -76,11 +77,19 @@ class _Language(Blueprint):
 def prefill_model(
     model: ModelLike, context: int | None, prefill: int | None, pinning: Pinning
 ) -> Model:
-    """The variant that `check` looks at."""
+    """The variant that `check` looks at, with masks and positions as inputs from the host."""
     opened = _open(model, context, prefill, pinning)
     shown = _sequences(opened, pinning.get("inputs"), None)
     step = _step(opened, opened.prefill, _inputs(opened, model, pinning, shown)[0])
-    return _part(PREFILL, opened, step).model
+    graph = _part(PREFILL, opened, step).model.graph
+    nodes = (node for node in graph.nodes if node.name not in step.host)
+    read = (
+        x for node in nodes for x in node.operands if x.producer and x.producer.name in step.host
+    )
+    twins = {x: x.twin(graph.names[x]) for x in read}
+    inputs = {name: x for name, x in graph.inputs.items() if name != POSITION}
+    cut = Graph(inputs | {twin.name: x for x, twin in twins.items()}, graph.outputs, graph.domains)
+    return _derived(opened, rebuild(cut, lambda *_: None, dict(twins)))
 
 
 def language(

@@ -14,6 +14,8 @@ Tensors: TypeAlias = Mapping[str, Array]
 States: TypeAlias = Mapping[str, str]
 """For each output that is state, the input that it feeds."""
 
+NEW_ROWS = ".new"
+"""Ends the name of an output that is appended to a cache, and so does not replace it."""
 _STATE_NAME = re.compile(r"(?<!hidden_)states|state(?![a-z])|cache|carry|^past|^prev")
 _CELL_NAME = re.compile(r"(init(ial)?)?(h|c|hx|cx|hidden|cell)\d*")
 _NEXT_NAME = re.compile(r"next|new|present")
@@ -31,7 +33,9 @@ def find_states(graph: Graph, given: States | None) -> States:
         (_likeness(output, name), output, name)
         for name, x in inputs.items()
         for output, y in graph.outputs.items()
-        if _agree(x, y) and _are_named_as_state(output.lower(), name.lower())
+        if _agree(x, y)
+        and not output.endswith(NEW_ROWS)
+        and _are_named_as_state(output.lower(), name.lower())
     ]
     found: dict[str, str] = {}
     for _, output, name in sorted(pairs, key=lambda pair: -pair[0]):

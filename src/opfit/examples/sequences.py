@@ -15,7 +15,8 @@ import onnx
 _WIDTH, _HEADS, _HEAD, _POSITIONS = 32, 4, 8, 64
 _LETTERS = " " + string.ascii_lowercase + ".,\n?"
 
-_STREAM = """(float[1, 16] frame, float[1, 32] state) => (float[1, 4] scores, float[1, 32] next_state) {
+_STREAM = """(float[1, 16] frame, float[1, 32] state)
+    => (float[1, 4] scores, float[1, 32] next_state) {
     a = MatMul(frame, w_in) b = MatMul(state, w_state) c = Add(a, b)
     next_state = Tanh(c) scores = MatMul(next_state, w_out)
 }"""
@@ -55,14 +56,15 @@ _PROJECTION = """
     @_flat_# = MatMul(normed_#, w_@_#) @_split_# = Reshape(@_flat_#, by_head)
     @_heads_# = Transpose<perm = [0, 2, 1, 3]>(@_split_#)"""
 _ROTATION = """
-    @_swapped_# = MatMul(@_heads_#, swap) @_cos_# = Mul(@_heads_#, cos) @_sin_# = Mul(@_swapped_#, sin)
-    @_# = Add(@_cos_#, @_sin_#)"""
+    @_swapped_# = MatMul(@_heads_#, swap) @_cos_# = Mul(@_heads_#, cos)
+    @_sin_# = Mul(@_swapped_#, sin) @_# = Add(@_cos_#, @_sin_#)"""
 _LAYER = """
     present_#_key = Concat<axis = 2>(past_#_key, k_#)
     present_#_value = Concat<axis = -2>(past_#_value, v_heads_#)
     keys_# = Transpose<perm = [0, 1, 3, 2]>(present_#_key) scores_# = MatMul(q_#, keys_#)
     masked_# = Add(scores_#, mask) weights_# = Softmax<axis = -1>(masked_#)
-    mixed_# = MatMul(weights_#, present_#_value) by_token_# = Transpose<perm = [0, 2, 1, 3]>(mixed_#)
+    mixed_# = MatMul(weights_#, present_#_value)
+    by_token_# = Transpose<perm = [0, 2, 1, 3]>(mixed_#)
     joined_# = Reshape(by_token_#, flat) out_# = MatMul(joined_#, w_o_#) y_# = Add(x_#, out_#)"""
 _CONSTANTS = """<int64 zero = {0}, int64 one = {1}, int64 two = {2}, int64[1] second = {1},
     int64[1] last = {-1}, int64[4] by_head = {0, 0, -1, 8}, int64[3] flat = {0, 0, 32},

@@ -99,9 +99,3 @@ class Decoding:
                 f"The prompt has {count} tokens, and is longer than the context of {context}.",
                 "Shorten it, or fit the model again with a larger --context.",
             )
-
-
-def loss(logits: Array, token: int) -> float:
-    """The negative log-likelihood of a token."""
-    wide = logits.astype(np.float64)
-    return float(np.log(np.exp(wide - wide.max()).sum()) + wide.max() - wide[token])

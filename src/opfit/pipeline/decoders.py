@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,16 +12,19 @@ from msgspec import structs
 
 from opfit.errors import OpfitError
 from opfit.evaluate.evaluator import Evaluator
+from opfit.evaluate.measures import NextToken
 from opfit.evaluate.outputs import readout_of
-from opfit.folder.decoding import Cache, Decoding, loss
+from opfit.evaluate.task_report import measure_task
+from opfit.folder.decoding import Cache, Decoding
 from opfit.folder.execution import Executor
 from opfit.folder.plan import as_values
 from opfit.formats.onnx.load import Model
 from opfit.ir.graph import Array, Graph, Value
+from opfit.pipeline.accuracy import under_the_floor
 from opfit.pipeline.joining import together
 from opfit.pipeline.parts import Settings
-from opfit.results.fit import FitResult, Perplexity
-from opfit.results.plan import Plan, PlanDecoder
+from opfit.results.fit import FitResult
+from opfit.results.plan import PREPARE, Plan, PlanDecoder
 from opfit.results.verification import Verification
 from opfit.runtime.runner import Runner
 from opfit.samples.reader import Sample, Samples, computed
@@ -123,39 +126,39 @@ def measured(
 ) -> FitResult:
     """The quantized stages against the float ones, each with the cache that it wrote itself."""
     assert plan.decoder and result.quantization
-    name, known = plan.decoder.logits, max(len(text.tokens) // 5, 1)
-    if len(targets := text.tokens[known:]) < 1:
+    decoder, known = plan.decoder, max(len(text.tokens) // 5, 1)
+    # Each sample is two tokens in a row, of which the first is to predict the second.
+    pairs = list(pairwise(text.tokens[known - 1 :]))
+    if not (feeds := [{decoder.tokens: np.array([pair])} for pair in pairs]):
         return result
-    sides: list[list[Array]] = []
+    sides = []
     for quantized in (False, True):
-        sides.append([])
-        decoding = Decoding(Executor(folder, plan, quantized), text.others)
-        for logits in decoding.score(text.tokens[:-1], known):
-            sides[-1].append(logits.reshape(1, 1, -1))
-            settings.progress("Scoring held-out text", sum(map(len, sides)), 2 * len(targets))
-    exact, rounded = (math.exp(np.mean([*map(loss, map(np.ravel, s), targets)])) for s in sides)
-    feeds: list[Sample] = [{} for _ in targets]
-    readout = readout_of(as_values(plan.variants[-1].outputs)[name], sides[0], feeds)
-    references, results = ([{name: logits} for logits in side] for side in sides)
-    outputs = Evaluator({name: readout}, feeds, references).accuracies(results, settings.min_sqnr)
+        rows, decoding = list[Array](), Decoding(Executor(folder, plan, quantized), text.others)
+        for logits in decoding.score(text.tokens, known):
+            settings.progress("Scoring held-out text", len(rows), len(feeds))
+            rows.append(logits)
+        sides.append([{decoder.logits: np.array([pair])} for pair in pairwise(rows)])
+    references, results = sides
+    exact = [each[decoder.logits] for each in references]
+    readout = readout_of(Value(exact[0].dtype, exact[0].shape), exact, feeds)
+    task = NextToken((decoder.logits,), decoder.tokens, None)
+    evaluator = Evaluator({decoder.logits: readout}, feeds, references, task=task)
+    outputs = evaluator.accuracies(results, settings.min_sqnr)
+    measure = measure_task(task, evaluator.runs(results), settings.min_agreement)
     report = structs.replace(
         result.quantization,
         outputs=tuple(outputs),
-        passed=all(output.passed for output in outputs),
-        held_out_samples=len(targets),
-        streamed_steps=len(targets),
+        passed=all(each.passed for each in (*outputs, measure) if each),
+        task=measure,
+        held_out_samples=len(feeds),
+        streamed_steps=len(feeds),
     )
-    perplexity = Perplexity(exact, rounded, len(targets))
-    result = structs.replace(result, quantization=report, perplexity=perplexity)
-    if report.passed:
-        return result
-    cause = (
-        f"With the cache fed back, the logits reach {outputs[0].sqnr:.1f} dB, under the floor of "
-        f"{settings.min_sqnr:g} dB."
-    )
-    return _failed(
-        result, cause, "Run again with more text, a wider --precision or a lower --min-sqnr."
-    )
+    variants = {
+        name: each if name == PREPARE else structs.replace(each, quantization=report)
+        for name, each in result.variants.items()
+    }
+    result = structs.replace(result, quantization=report, variants=variants)
+    return result if report.passed else _failed(result, *under_the_floor(report, True))
 
 
 def _failed(result: FitResult, cause: str | None, next_step: str) -> FitResult:

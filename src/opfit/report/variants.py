@@ -1,4 +1,4 @@
-"""What a fit says of its variants, its tiles and a language model's perplexity."""
+"""What a fit says of its variants and its tiles."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from opfit.report.document import Block, Facts, Span, Table, Text
 from opfit.report.figures import time
-from opfit.report.units import counted, percent
+from opfit.report.units import percent
 from opfit.results.fit import FitResult, Tiling
 
 
@@ -16,13 +16,8 @@ def blocks(result: FitResult) -> Iterator[Block]:
         yield Table(
             ("variant", "stages", "on the accelerator", "time", "worst output"), "<>>>>", rows
         )
-    facts: list[tuple[str, Text]] = [("Tiles", _tiling(each)) for each in result.tiles]
-    if found := result.perplexity:
-        change = f"{found.quantized / found.float - 1:+.1%}"
-        measured = f"{found.float:.2f} in float, {found.quantized:.2f} quantized ({change})"
-        facts.append(("Perplexity", f"{measured}, on {counted(found.tokens, 'held-out token')}"))
-    if facts:
-        yield Facts(facts)
+    if result.tiles:
+        yield Facts([("Tiles", _tiling(each)) for each in result.tiles])
 
 
 def _row(name: str, result: FitResult) -> tuple[Text, ...]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct, field
@@ -55,14 +54,6 @@ class Tiling(Struct, frozen=True):
     """How many tiles the first sample takes. None where that is not known."""
 
 
-class Perplexity(Struct, frozen=True):
-    """Of a language model on held-out text, by the delivered steps with their own cache."""
-
-    float: builtins.float
-    quantized: builtins.float
-    tokens: int
-
-
 class FitResult(Rendered, frozen=True):
     model: str
     target: str
@@ -111,4 +102,3 @@ class FitResult(Rendered, frozen=True):
     variants: dict[str, FitResult] = field(default_factory=dict)
     """By name, where there are several. The other fields are the main one's, or a failing one's."""
     tiles: tuple[Tiling, ...] = ()
-    perplexity: Perplexity | None = None

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 
-from opfit.analysis.work import macs
+from opfit.analysis.work import Sizes, macs
 from opfit.ir.graph import Graph, Node, Value
 from opfit.specialize.regions import Region
 from opfit.specialize.slides import Span
@@ -72,7 +72,7 @@ def hull(windows: Sequence[Sequence[Span]]) -> list[Span]:
     return [(min(a for a, _ in spans), max(b for _, b in spans)) for spans in zip(*windows)]
 
 
-def lay_out(graph: Graph, region: Region) -> list[Layout]:
+def lay_out(graph: Graph, region: Region, sizes: Sizes) -> list[Layout]:
     """The region's tiles, in several parts if its receptive field is long. Empty if none serve."""
     if (rates := _rates(region)) is None:
         return []
@@ -89,7 +89,16 @@ def lay_out(graph: Graph, region: Region) -> list[Layout]:
     while _overlap(parts) > _OVERLAP and (count := parts[0].units[0]) < _MOST_UNITS:
         count += 2 ** (count.bit_length() - 3)
         parts = [replace(part, units=(count,) * directions) for part in parts]
-    return parts
+    return [replace(part, units=_evened(whole, parts[0].units, sizes)) for part in parts]
+
+
+def _evened(layout: Layout, units: Sequence[int], sizes: Sizes) -> tuple[int, ...]:
+    """A little larger, if the sample would otherwise leave most of its last tile empty."""
+    y = layout.outputs[0]
+    if not (seen := sizes.value(y)).static:
+        return tuple(units)
+    lengths = (-(-seen.shape[a] // rate) for a, rate in zip(layout.region.axes[y], layout.rates[y]))
+    return tuple(max(n, -(-length // max(length // n, 1))) for n, length in zip(units, lengths))
 
 
 def _overlap(parts: Sequence[Layout]) -> float:

@@ -62,8 +62,9 @@ class Positions:
                 raise ShapeError(f"{value.name!r} grows with the cache, but not as its keys do")
             result = b.op("Gather", result, self._keys, axis=axis)
         # No row of such a mask is hidden whole, so a modest fill does what a huge one did.
-        is_mask = few != full and result.dtype in FLOATS
-        return _named(b.op("Max", result, -TAME_FILL) if is_mask else result, f"{value.name}/step")
+        if few != full and result.dtype in FLOATS:
+            result = b.op("Where", b.op("Greater", result, -TAME_FILL), result, -TAME_FILL)
+        return _named(result, f"{value.name}/step")
 
     def hiding(self, mask: Value, window: int | None = None) -> Value:
         """An additive mask that also hides later tokens, unused slots and keys out of reach."""

@@ -68,6 +68,17 @@ def without_shape_reads(graph: Graph) -> Graph:
             if any(x not in uniform and _is_like(x, like) for x in node.operands):
                 inputs = [number if x in uniform else x for x in inputs]
         outputs: Sequence[Value] = node.outputs
+        if (
+            node.op == "Slice"
+            and node["axes"]
+            and node.x.dims
+            and params.has_runtime_parameters(node)
+        ):
+            sliced = {axis % node.x.rank for axis in node["axes"]}
+            dims = [None if axis in sliced else size for axis, size in enumerate(node.x.dims)]
+            return Node(
+                node.op, inputs, node.attrs, [Value(node.y.dtype, dims)], node.origin
+            ).outputs
         with suppress(ShapeError):
             found = renewed(node, inputs) if inputs != list(old.inputs) else outputs
             outputs = found if _knows_as_much(found[0], old.y) else outputs

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from opfit.analysis.work import macs
 from opfit.errors import OpfitError
+from opfit.evaluate.state import NEW_ROWS
 from opfit.formats.onnx.pins import require_static
 from opfit.ir.builder import Builder, rebuild
 from opfit.ir.graph import Graph, Node, Origin, Value
@@ -35,7 +36,7 @@ class Step(NamedTuple):
 
 def new_rows(cache: PlanCache) -> PlanCache:
     """A cache as a step has it. The name tells that its output is no longer the whole."""
-    return PlanCache(cache.input, f"{cache.output}.new", cache.axis)
+    return PlanCache(cache.input, cache.output + NEW_ROWS, cache.axis)
 
 
 def static_step(decoder: Decoder, length: int, context: int, others: Mapping[str, Value]) -> Step:

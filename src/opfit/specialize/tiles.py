@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opfit.analysis.work import NO_SIZES, Sizes
 from opfit.ir.builder import Builder, rebuild
 from opfit.ir.graph import INT64, DType, Graph, Namer, Node, Origin, Value, nodes_between
 from opfit.results.plan import PlanDirection, PlanJoin, PlanWindow
@@ -37,13 +38,17 @@ class Tiled(NamedTuple):
     """Untiled, with every tensor that passes between pieces as an output."""
 
 
-def tile(graph: Graph, takes: Takes, may_tile: Callable[[Node], bool]) -> Tiled | None:
-    """None if there is nothing to tile."""
+def tile(
+    graph: Graph, takes: Takes, may_tile: Callable[[Node], bool], measure: Callable[[Graph], Sizes]
+) -> Tiled | None:
+    """None if there is nothing to tile. `measure` gives the sizes of a real run, if there is one."""
     if any(node.op in CONVOLUTIONS and not node.static for node in graph.nodes):
         graph = without_shape_reads(graph)
     regions = find_regions(graph, takes, may_tile)
-    lengths = _Lengths()
-    tiles = [_Tile(layout, lengths) for region in regions for layout in lay_out(graph, region)]
+    lengths, sizes = _Lengths(), measure(graph) if regions else NO_SIZES
+    tiles = [
+        _Tile(layout, lengths) for region in regions for layout in lay_out(graph, region, sizes)
+    ]
     if not tiles:
         return None
     groups = _in_order(graph, tiles)

@@ -65,11 +65,12 @@ def require_static(inputs: Mapping[str, Value]) -> None:
     by_shape = [_shape_flag(name, value) for name, value in unpinned.items()]
     by_dim = [f"--dim {shell.quote(f'{part}=SIZE')}" for part in parts]
     by_dim += [flag for flag, x in zip(by_shape, unpinned.values()) if None in (x.dims or [None])]
-    flags = min(by_shape, by_dim, key=len)
+    fewest = min(len(by_shape), len(by_dim))
+    ways = [" ".join(flags[:_MAX_FLAGS]) for flags in (by_shape, by_dim) if len(flags) == fewest]
     causes = [_open_shape(name, value) for name, value in unpinned.items()]
     if len(causes) > _MAX_SHOWN:
         causes[_MAX_SHOWN:] = [f"and {len(causes) - _MAX_SHOWN} more are open"]
-    shown = " ".join(flags[:_MAX_FLAGS]) + " and so on" * (len(flags) > _MAX_FLAGS)
+    shown = " or ".join(dict.fromkeys(ways)) + " and so on" * (fewest > _MAX_FLAGS)
     is_decoder = any(name.startswith("past") for name in unpinned)
     add = "For a language model, add --context N. Otherwise add" if is_decoder else "Add"
     raise OpfitError(
