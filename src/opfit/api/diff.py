@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, get_args
 
 import msgspec
 
@@ -20,6 +20,7 @@ FitLike: TypeAlias = "str | PathLike[str] | FitResult"
 
 _STAGES, _SHARE, _TIME = "stages", "on the accelerator", "time"
 _MORE, _LESS = 1, -1
+_OUTCOMES = ("failed", "falls short", "fits")
 
 
 class _Measure(NamedTuple):
@@ -90,8 +91,8 @@ def _settings(record: Record) -> dict[_Measure, Amount]:
 def _figures(record: Record) -> Iterator[tuple[_Measure, Amount]]:
     placement, accuracy = record.after.placement, record.quantization or record.unquantized
     if record.fits is not None:
-        outcome = "failed" if record.failure else "fits" if record.fits else "falls short"
-        yield _Measure("outcome", "outcome", "text"), outcome
+        outcome = _OUTCOMES[0 if record.failure else 1 + record.fits]
+        yield _Measure("outcome", "outcome", "text", _MORE), outcome
     yield _Measure("outcome", "arithmetic", "text"), record.arithmetic or "float"
     yield _Measure("placement", _STAGES, "count", _LESS), len(placement.stages)
     yield _Measure("placement", _SHARE, "share", _MORE), placement.share
@@ -105,7 +106,8 @@ def _figures(record: Record) -> Iterator[tuple[_Measure, Amount]]:
         yield _Measure("estimate", "activations", "bytes", _LESS), estimate.peak_activation_bytes
     for output in accuracy.outputs if accuracy else ():
         yield _Measure("accuracy", f"SQNR of {output.name}", "dB", _MORE), output.sqnr
-        yield _Measure("accuracy", f"top-1 of {output.name}", "share", _MORE), output.top1
+    if accuracy and (task := accuracy.task):
+        yield _Measure("accuracy", f"agreement in {task.name}", "share", _MORE), task.agreement
     if record.quantization:
         yield _Measure("accuracy", "promoted layers", "count"), len(record.quantization.raised)
 
@@ -116,12 +118,14 @@ def _compared(
     pairs = ((measure, old.get(measure), new.get(measure)) for measure in {**old, **new})
     return [
         Comparison(m.topic, m.name, m.unit, a, b, _trend(a, b, m.better), variant)
-        for m, a, b in pairs
+        for m, a, b in sorted(pairs, key=lambda pair: get_args(Topic).index(pair[0].topic))
         if (a, b) != (None, None)
     ]
 
 
 def _trend(old: Amount, new: Amount, better: int) -> Trend:
+    if better and old in _OUTCOMES and new in _OUTCOMES:
+        old, new = _OUTCOMES.index(old), _OUTCOMES.index(new)
     if not (isinstance(old, int | float) and isinstance(new, int | float)):
         return "same" if old == new else "changed"
     if math.isclose(old, new):

@@ -40,7 +40,11 @@ class _Check(Struct):
 class _Output(Struct):
     name: str
     sqnr: float | None
-    top1: float | None
+
+
+class _Task(Struct):
+    name: str
+    agreement: float | None
 
 
 class _Layer(Struct):
@@ -50,6 +54,7 @@ class _Layer(Struct):
 class _Accuracy(Struct):
     outputs: list[_Output]
     raised: list[_Layer] = []
+    task: _Task | None = None
 
 
 class _HostNodes(Struct):

@@ -60,6 +60,16 @@ if config["precision"] == "bf16":
         activation_quantization_scheme=defines.bfloat16_scheme(),
         weight_quantization_scheme=defines.bfloat16_scheme(),
     )
+elif config["precision"] == "w8a16":
+    samples = None
+    parameters = defines.QuantizationParams(
+        calibration_method=defines.SkipCalibration(),
+        activation_quantization_scheme=defines.bfloat16_scheme(),
+        weight_quantization_scheme=defines.quantization_scheme(
+            asymmetric=False, per_channel=True, bits=8
+        ),
+        per_token_quant=True,
+    )
 else:
     # The SDK wants samples even for a model that has its scales.
     files = sorted(folder.glob("calibration/*.npz"))
@@ -103,7 +113,7 @@ def write(package: Package) -> Instructions:
         for number, arrays in enumerate(package.stage_inputs(index, package.calibration)):
             np.savez(package.path(f"{here}/calibration/{number:03}.npz"), *arrays)
         graph, precision = stage.graph, package.checker.precision
-        if reads_scales and stage.encodings:
+        if reads_scales and stage.encodings and precision != "w8a16":
             graph = _annotated(stage, precision)
         elif {*stage.precisions.values()} - {precision}:
             precision = "bf16"

@@ -80,7 +80,7 @@ def _write_stage(package: Package, index: int) -> _Files:
 
 
 def _commands(package: Package, files: _Files, shell: Sh, is_qairt: bool) -> Iterator[str]:
-    here, precision = files.here, package.checker.precision
+    here, scheme = files.here, package.checker.scheme
     container = f"{here}/model.dlc"
     overriding = ["--quantization_overrides", files.overrides] if files.overrides else []
     yield shell.make_folder(here)
@@ -92,13 +92,14 @@ def _commands(package: Package, files: _Files, shell: Sh, is_qairt: bool) -> Ite
         yield from shell.run_python(
             "snpe-onnx-to-dlc", *paths, *overriding, "--preserve_io", "layout"
         )
-    if files.calibration:
+    if files.calibration and scheme:
         words = ["--input_dlc", container, "--input_list", files.calibration]
         words += ["--output_dlc", container := f"{here}/quantized.dlc"]
         words += ["--override_params"] * (not is_qairt)
         words += ["--use_per_channel_quantization", "--bias_bitwidth", "32"]
         words += ["--use_per_row_quantization", "--enable_per_row_quantized_bias"] * files.has_rows
-        words += ["--act_bitwidth", "16"] * (precision == "a16")
+        words += ["--act_bitwidth", "16"] * (scheme.activations.bits == 16)
+        words += ["--weights_bitwidth", "4"] * (scheme.weights.bits == 4)
         if is_qairt:
             yield from shell.run_python("qairt-quantizer", *words)
         else:  # snpe-dlc-quantize is a shell script around the program that Windows has.
@@ -153,14 +154,13 @@ def overrides(stage: QuantizedStage) -> dict[str, Any]:
 
 
 def _records(encoding: Encoding) -> list[dict[str, Any]]:
-    bits = 8 * encoding.dtype.itemsize
     if encoding.is_float:
-        return [{"bitwidth": bits, "dtype": "float"}]
-    is_symmetric = encoding.dtype.kind == "i" and not encoding.zero_point.any()
+        return [{"bitwidth": encoding.bits, "dtype": "float"}]
+    is_symmetric = encoding.is_signed and not encoding.zero_point.any()
     columns = (np.ravel(column).tolist() for column in (encoding.scale, *encoding.steps))
     return [
         {
-            "bitwidth": bits,
+            "bitwidth": encoding.bits,
             "dtype": "int",
             "is_symmetric": str(is_symmetric),
             "min": low * scale,

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
-from opfit.analysis.work import macs
 from opfit.ir.graph import Graph, Node, Value
 from opfit.ir.views import view_of
 from opfit.pipeline.diagnostics import Cures
 from opfit.pipeline.driver import Compiled
 from opfit.pipeline.pass_manager import Build
-from opfit.pipeline.passes import rewrites_and_passes
+from opfit.pipeline.passes import PASSES, rewrites_and_passes
 from opfit.results.explanation import Attempt, DeadEnd, Explanation
 from opfit.results.fit import AppliedRewrite, HostNodes
 from opfit.results.placement import FOR_WEIGHTS
 from opfit.rewrites.layout.propagation import lay_out_views
 
 _NOTABLE_GROWTH, _NOTABLE_BYTES = 1.5, 2**10
+_PASS_NAMES = frozenset(each.name for each in PASSES)
 
 
 def applied_names(build: Build) -> dict[str, list[str]]:
@@ -62,23 +62,37 @@ def host_nodes(compiled: Compiled) -> tuple[HostNodes, ...]:
 
 def cures(compiled: Compiled, original: Graph) -> Cures:
     """The rewrites that each of the user's nodes went through, unless it is left to the host."""
-    found: dict[str, dict[str, None]] = {}
-    # The heaviest part of a node tells most, and its rewrites come before any clean-up.
-    for node in sorted(compiled.placed.graph.nodes, key=macs, reverse=True):
-        for name in node.origin.nodes:
-            found.setdefault(name, {}).update(dict.fromkeys(node.origin.rewrites))
+    found = _lowerings(compiled.build)
+    lowered = set(found)
     for rewrite, names in applied_names(compiled.build).items():
-        for name in names:
+        for name in set(names) - lowered:
             found.setdefault(name, {})[rewrite] = None
+    for node in compiled.placed.graph.nodes:
+        for name in node.origin.nodes if node.origin.rewrites else ():
+            found.setdefault(name, dict.fromkeys(node.origin.rewrites))
     views = {node.name for node in original.nodes if view_of(node)}
     for name, step in _removed(compiled.build).items():  # These leave no node to tell of it.
-        if not found.get(name):
-            found[name] = {lay_out_views.name if name in views else step: None}
+        found.setdefault(name, {lay_out_views.name if name in views else step: None})
     # A view or a Cast at the border leaves the node's own work on the device.
     hosted = (n for n in compiled.placed.reasons if not (n.origin.rewrites and _only_adapts(n)))
     left = {name for node in hosted for name in node.origin.nodes}
     chains = {name: () if name in left else tuple(chain) for name, chain in found.items()}
     return Cures(chains, _dead_ends(compiled.build, left))
+
+
+def _lowerings(build: Build) -> dict[str, dict[str, None]]:
+    """The rewrites that replaced each node, outermost first, and the passes before them.
+
+    Not those in the origins of the final nodes, which fusion mixes with their neighbours'.
+    """
+    found: dict[str, dict[str, None]] = {}
+    lowering = (a for a in build.applications if a.rewrite.phase not in ("canonicalize", "fuse"))
+    for each in sorted(lowering, key=lambda each: len(each.node.origin.rewrites)):
+        passes = (name for name in each.node.origin.rewrites if name in _PASS_NAMES)
+        chain = dict.fromkeys([*passes, each.rewrite.name])
+        for name in each.node.origin.nodes:
+            found.setdefault(name, {}).update(chain)
+    return found
 
 
 def _removed(build: Build) -> dict[str, str]:

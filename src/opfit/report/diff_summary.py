@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from opfit.report.accuracy import decibels
-from opfit.report.document import Block, Facts, Heading, Span, Table, Text, Tone, names
+from opfit.report.document import Block, Facts, Heading, Paragraph, Span, Table, Text, Tone, names
 from opfit.report.gates import gate_blocks
 from opfit.report.units import byte_size, counted, duration, percent
 from opfit.results.diff import Amount, Comparison, FitDiff, Trend, Unit
@@ -22,18 +22,18 @@ def summary(found: FitDiff, verbose: bool) -> Iterator[Block]:
     if rows := [_row(each) for each in listed if not _is_setting(each)]:
         yield Table(("", "old", "new", "change"), "<>><", rows)
     if settings := [_setting(each) for each in listed if _is_setting(each)]:
-        yield Facts(settings, "Made with")
+        yield Facts(settings, "Model and options")
     limit = None if verbose else _NAMES_SHOWN
     by_reason: dict[str, list[str]] = {}
     for name, reason in found.to_host.items():
         by_reason.setdefault(reason, []).append(name)
     moves: list[tuple[str, Text]] = [
-        ("Now on the host", [*names(nodes, limit), f": {reason}"])
-        for reason, nodes in by_reason.items()
+        ("now", [*names(nodes, limit), f": {reason}"]) for reason, nodes in by_reason.items()
     ]
-    moves += [("No longer there", names(found.from_host, limit))] * bool(found.from_host)
-    if facts := [*moves, *(("Note", note) for note in found.notes)]:
-        yield Facts(facts)
+    moves += [("no longer", names(found.from_host, limit))] * bool(found.from_host)
+    if moves:
+        yield Facts(moves, "On the host")
+    yield from map(Paragraph, found.notes)
     yield from gate_blocks(found.failed_gates)
 
 
@@ -83,9 +83,9 @@ def _row(each: Comparison) -> tuple[Text, ...]:
 def _change(each: Comparison) -> str:
     old, new = each.old, each.new
     if each.trend == "same" or not (isinstance(old, int | float) and isinstance(new, int | float)):
-        return "changed" * (each.trend != "same")
+        return each.trend * (each.trend != "same")
     if each.unit in ("bytes", "ms") and old:
-        amount = f"{new / old - 1:+.1%}"
+        amount = f"{new / old - 1:+.1%}" if new < 2 * old else f"{new / old:,.1f} times"
     elif each.unit == "share":
         amount = f"{100 * (new - old):+.2g} points"
     else:
@@ -101,4 +101,4 @@ def _setting(each: Comparison) -> tuple[str, Text]:
         else Span(" ".join(w[:end] for w in str(value).split(" ")), "name")
         for value in (each.old, each.new)
     )
-    return each.name, [new] if each.trend == "same" else [new, ", was ", old]
+    return each.name, [new] if each.trend == "same" else [old, " to ", new]

@@ -18,6 +18,7 @@ from opfit.results.check import Cause, CheckResult
 from opfit.results.fit import FitResult
 from opfit.results.placement import NodeRecord
 from opfit.results.quantization import LayerError, Quantization
+from opfit.results.verification import EXACT_DB
 
 SIDES = ("As given", "After fit")
 
@@ -45,7 +46,7 @@ def subject(label: str, result: CheckResult | FitResult) -> dict[str, Any]:
         ],
         "layers": _layers(accuracy, checks[-1].placement.nodes) if accuracy else [],
         "culprit": accuracy.blamed[0].name if accuracy and accuracy.blamed else None,
-        "floor": accuracy and accuracy.min_sqnr,
+        "floor": accuracy.min_sqnr if accuracy and accuracy.min_sqnr > -EXACT_DB else None,
     }
 
 
@@ -132,8 +133,8 @@ def _layers(report: Quantization, records: Sequence[NodeRecord]) -> list[dict[st
             "precision": layer.precision,
             "own": layer.own_sqnr,
             "accumulated": layer.accumulated_sqnr,
-            "share": getattr(layer, "share", None),
-            "nodes": getattr(layer, "nodes", ()),
+            "share": layer.share,
+            "nodes": layer.nodes,
             "promoted": layer.tensor in promoted,
             "blame": blamed.get(layer.name),
             "members": _members(layer, records, positions, ends),
@@ -147,10 +148,12 @@ def _members(
 ) -> list[int]:
     """The positions of a layer's nodes, back from its output. The one that names it is first."""
     found = [positions[layer.tensor]] if layer.tensor in positions else []
-    names = {layer.name, *getattr(layer, "nodes", ())}
+    names = {layer.name, *layer.nodes}
     for position in found:
         for producer in records[position].producers:
             record = records[producer]
             if record.name in names and record.tensor not in ends and producer not in found:
                 found.append(producer)
-    return sorted(found, key=lambda at: (records[at].name != layer.name, -records[at].macs, at))
+    return sorted(
+        found, key=lambda at: (not layer.name.startswith(records[at].name), -records[at].macs, at)
+    )

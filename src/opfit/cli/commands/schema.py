@@ -11,6 +11,7 @@ from opfit.cli.console import Console
 from opfit.cli.status import Status
 from opfit.report.json import CheckReport, FitReport, to_json
 from opfit.results.diff import FitDiff
+from opfit.results.evaluation import Evaluation
 from opfit.results.plan import Plan
 from opfit.results.targets import OperatorInfo
 from opfit.targets.schema import Target
@@ -19,6 +20,7 @@ _DIALECT = "https://json-schema.org/draft/2020-12/schema"
 _TYPES: dict[str, Any] = {
     "check": CheckReport,
     "diff": FitDiff,
+    "evaluate": Evaluation,
     "fit": FitReport,
     "ops": list[OperatorInfo],
     "plan": Plan,

@@ -138,7 +138,7 @@ function lineage(node) {
   const isFitted = node.view.side > 0;
   const made = isFitted ? [node] : relatives;
   const cures = isFitted ? [] : (node.view.cures.get(node.name) ?? []);
-  const rewrites = new Set([...cures, ...made.flatMap((each) => each.rewrites)]);
+  const rewrites = new Set(cures.length ? cures : made.flatMap((each) => each.rewrites));
   const reasons = new Set(isFitted ? [] : made.map((each) => each.host_reason).filter(Boolean));
   const none = isFitted ? "Added by fit." : "Folded away, or merged into a neighbour.";
   return h(
