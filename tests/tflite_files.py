@@ -93,6 +93,7 @@ class Subgraph:
         codes = self.file.model.operatorCodes
         number = getattr(schema.BuiltinOperator, "CUSTOM" if custom is not None else op)
         code = {"builtin_code": number, "deprecated_builtin_code": min(number, 127)}
+        code["version"] = 2 if op == "BROADCAST_TO" else 1
         codes.append(_filled(schema.OperatorCodeT(), code))
         table = _filled(schema.OperatorT(), {"opcode_index": len(codes) - 1})
         given = (x if x is None or isinstance(x, Tensor) else self.constant(x) for x in inputs)

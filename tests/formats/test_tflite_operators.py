@@ -109,7 +109,9 @@ CASES = {
     **{op: positive(op) for op in ("LOG", "RSQRT", "SQRT")},
     **{op: unary(op, F([0.5, -2, 3, 0.7])) for op in _BINARY.split()},
     **{op: lambda g, x, op=op: g.op(op, g.op("ROUND", x), F(0), out=BOOL) for op in _TESTS.split()},
-    **{f"{op} of integers": integers(op) for op in ("DIV", "FLOOR_DIV", "FLOOR_MOD", "BITWISE_XOR")},
+    **{
+        f"{op} of integers": integers(op) for op in ("DIV", "FLOOR_DIV", "FLOOR_MOD", "BITWISE_XOR")
+    },
     **{op: unary(op, [1, -1]) for op in ("MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN")},
     **{op: pool(op) for op in ("AVERAGE_POOL_2D", "MAX_POOL_2D", "L2_POOL_2D")},
     **{f"{op} {n}": spectrum(op, n) for op, n in (("COMPLEX_ABS", 16), ("REAL", 8), ("IMAG", 16))},
@@ -127,7 +129,12 @@ CASES = {
     "GELU tanh": unary("GELU", approximate=True),
     "LEAKY_RELU": unary("LEAKY_RELU", alpha=0.3),
     "FAKE_QUANT": unary("FAKE_QUANT", min=-0.7, max=1.9, num_bits=4),
-    "logic": lambda g, x: g.op("LOGICAL_OR", g.op("LOGICAL_NOT", is_positive(g, x), out=BOOL), np.array([True, False] * 2), out=BOOL),
+    "logic": lambda g, x: g.op(
+        "LOGICAL_OR",
+        g.op("LOGICAL_NOT", is_positive(g, x), out=BOOL),
+        np.array([True, False] * 2),
+        out=BOOL,
+    ),
     "REDUCE_ANY": lambda g, x: g.op("REDUCE_ANY", is_positive(g, x), [3], out=BOOL),
     "REDUCE_ALL": lambda g, x: g.op("REDUCE_ALL", is_positive(g, x), [3], out=BOOL),
     "SELECT_V2": lambda g, x: g.op("SELECT_V2", is_positive(g, x), x, weights(4)),
@@ -139,10 +146,21 @@ CASES = {
     "CUMSUM": unary("CUMSUM", 2, exclusive=True, reverse=True),
     "TOPK_V2": unary("TOPK_V2", 2, out=[{}, INT]),
     "LRN": unary("LOCAL_RESPONSE_NORMALIZATION", radius=1, bias=2.0, alpha=0.3, beta=0.7),
-    "CONV_2D": unary("CONV_2D", weights(3, 2, 3, 4), weights(3), **steps(2, 3, fused_activation_function=3)),
-    "grouped": unary("CONV_2D", weights(6, 2, 2, 2), weights(6), **steps(1, 1, padding=1, dilation_w_factor=2)),
-    "DEPTHWISE": unary("DEPTHWISE_CONV_2D", weights(1, 3, 2, 8), weights(8), **steps(2, 1, depth_multiplier=2)),
-    "CONV_3D": lambda g, x: g.op("CONV_3D", g.op("RESHAPE", x, [1, 5, 3, 2, 4]), weights(2, 3, 1, 4, 3), **steps(2, 1, stride_d=2)),
+    "CONV_2D": unary(
+        "CONV_2D", weights(3, 2, 3, 4), weights(3), **steps(2, 3, fused_activation_function=3)
+    ),
+    "grouped": unary(
+        "CONV_2D", weights(6, 2, 2, 2), weights(6), **steps(1, 1, padding=1, dilation_w_factor=2)
+    ),
+    "DEPTHWISE": unary(
+        "DEPTHWISE_CONV_2D", weights(1, 3, 2, 8), weights(8), **steps(2, 1, depth_multiplier=2)
+    ),
+    "CONV_3D": lambda g, x: g.op(
+        "CONV_3D",
+        g.op("RESHAPE", x, [1, 5, 3, 2, 4]),
+        weights(2, 3, 1, 4, 3),
+        **steps(2, 1, stride_d=2),
+    ),
     "transposed same": transposed((10, 18), (3, 4), (2, 3), 0),
     "transposed odd": transposed((9, 11), (4, 3), (2, 2), 0),
     "transposed sparse": transposed((10, 12), (1, 1), (2, 2), 0),
@@ -157,13 +175,23 @@ CASES = {
     "BATCH_MATMUL": lambda g, x: g.op("BATCH_MATMUL", x, x, adj_y=True),
     "adjoint": unary("BATCH_MATMUL", weights(6, 2), adj_x=True),
     "DEPTH_TO_SPACE": lambda g, x: g.op("DEPTH_TO_SPACE", g.conv(x, 8, 1, 1, 4), block_size=2),
-    "SPACE_TO_DEPTH": lambda g, x: g.op("SPACE_TO_DEPTH", g.op("RESHAPE", x, [1, 10, 6, 2]), block_size=2),
-    "RESHAPE": lambda g, x: g.op("ABS", g.op("RESHAPE", g.op("RESHAPE", x, [8, -1]), new_shape=[3, 40])),
+    "SPACE_TO_DEPTH": lambda g, x: g.op(
+        "SPACE_TO_DEPTH", g.op("RESHAPE", x, [1, 10, 6, 2]), block_size=2
+    ),
+    "RESHAPE": lambda g, x: g.op(
+        "ABS", g.op("RESHAPE", g.op("RESHAPE", x, [8, -1]), new_shape=[3, 40])
+    ),
     "SQUEEZE": lambda g, x: g.op("ABS", g.op("EXPAND_DIMS", g.op("SQUEEZE", x), -2)),
     "TRANSPOSE": lambda g, x: g.op("RESHAPE", g.op("TRANSPOSE", x, [2, 0, 3, 1]), [8, 15]),
-    "shapes": lambda g, x: g.op("FILL", g.op("SHAPE", x, out=INT, out_type=2), g.op("SUM", x, [0, 1, 2, 3])),
-    "RANGE": lambda g, x: g.op("ADD", x, g.op("CAST", g.op("RANGE", 0, g.op("RANK", x, out=INT), 1, out=INT))),
-    "BROADCAST_TO": lambda g, x: g.op("BROADCAST_TO", x, g.op("BROADCAST_ARGS", [2, 1, 1, 1], list(SHAPE), out=INT)),
+    "shapes": lambda g, x: g.op(
+        "FILL", g.op("SHAPE", x, out=INT, out_type=2), g.op("SUM", x, [0, 1, 2, 3])
+    ),
+    "RANGE": lambda g, x: g.op(
+        "ADD", x, g.op("CAST", g.op("RANGE", 0, g.op("RANK", x, out=INT), 1, out=INT))
+    ),
+    "BROADCAST_TO": lambda g, x: g.op(
+        "BROADCAST_TO", x, g.op("BROADCAST_ARGS", [2, 1, 1, 1], list(SHAPE), out=INT)
+    ),
     "TILE": unary("TILE", [1, 2, 1, 3]),
     "PAD": unary("PAD", _PADS),
     "PADV2": unary("PADV2", _PADS, F(-3)),
@@ -178,19 +206,25 @@ CASES = {
     "SLICE": unary("SLICE", [0, 1, 2, 0], [1, -1, 2, 3]),
     "computed slice": lambda g, x: g.op("SLICE", x, first_index(g, x), [1, 2, 6, 4]),
     "masks": strided([0, 3, 1, 9], [1, 0, -1, 0], [1, -2, 2, -1], end_mask=8),
-    "shrink": strided([0, -1, 1], [0, 0, 4], [1, 1, 1], begin_mask=1, end_mask=1, shrink_axis_mask=2),
+    "shrink": strided(
+        [0, -1, 1], [0, 0, 4], [1, 1, 1], begin_mask=1, end_mask=1, shrink_axis_mask=2
+    ),
     "ellipsis": strided([0, 0, 1], [0, 0, 3], [1, 1, 1], ellipsis_mask=1, new_axis_mask=2),
     "REVERSE_V2": unary("REVERSE_V2", [3]),
     "update": unary("DYNAMIC_UPDATE_SLICE", weights(1, 2, 6, 4), [0, 4, 0, 0]),
-    "computed update": lambda g, x: g.op("DYNAMIC_UPDATE_SLICE", x, weights(1, 3, 6, 4), first_index(g, x)),
+    "computed update": lambda g, x: g.op(
+        "DYNAMIC_UPDATE_SLICE", x, weights(1, 3, 6, 4), first_index(g, x)
+    ),
     "GATHER": unary("GATHER", [[3, 0], [1, 1]], axis=-1),
     "one index": unary("GATHER", 2, axis=1),
     "batched gather": unary("GATHER", [[[0, 5]] * 4 + [[1, 2]]], axis=2, batch_dims=2),
     "GATHER_ND": unary("GATHER_ND", [[0, 4], [0, 1]]),
     "EMBEDDING_LOOKUP": lambda g, x: g.op("EMBEDDING_LOOKUP", first_index(g, x), weights(5, 3)),
-    "SCATTER_ND": lambda g, x: g.op("SCATTER_ND", [[1], [0], [1]], g.op("RESHAPE", x, [3, 40]), [4, 40]),
+    "SCATTER_ND": lambda g, x: g.op(
+        "SCATTER_ND", [[1], [0], [1]], g.op("RESHAPE", x, [3, 40]), [4, 40]
+    ),
     "ONE_HOT": lambda g, x: g.op("ONE_HOT", first_index(g, x), 5, F(2), F(-1), axis=0),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("is_after_a_layer", [False, True])
@@ -394,7 +428,7 @@ def test_mediapipe_transposed_convolution(tmp_path, kernel, padding, size):
 
 
 def test_mediapipe_pool_and_unpool(tmp_path):
-    g, custom = Subgraph(), struct.pack("<10i", 1, 2, 2, 2, 2, *[0] * 5)
+    g, custom = Subgraph(), struct.pack("<10i", 2, 2, 2, 2, 2, *[0] * 5)
     small = {"shape": (1, 2, 3, 3)}
     y, index = g.op("MaxPoolingWithArgmax2D", g.input(1, 4, 6, 3), out=[small] * 2, custom=custom)
     y = g.op("MaxUnpooling2D", y, index, out={"shape": (1, 4, 6, 3)}, custom=custom)

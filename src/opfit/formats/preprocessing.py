@@ -18,11 +18,11 @@ class Preprocessing(Struct, frozen=True):
     scale: Array
     channels_first: bool
 
-    def apply(self, frame: Array) -> Array:
-        """The model's own input. Integers are rounded, and saturate."""
+    def apply(self, frame: Array, rounds: bool = True) -> Array:
+        """The model's own input. Integers saturate, and unless it `rounds` they stay floats."""
         values = (frame[..., self.channels].astype(np.float32) - self.mean) * self.scale
         if self.dtype.kind in "iu":
             limits = np.iinfo(self.dtype)
-            values = np.clip(np.rint(values), limits.min, limits.max)
+            values = np.clip(np.rint(values) if rounds else values, limits.min, limits.max)
         arranged = np.moveaxis(values, -1, -3) if self.channels_first else values
-        return np.asarray(arranged, self.dtype, order="C")
+        return np.asarray(arranged, self.dtype if rounds else np.float32, order="C")

@@ -10,7 +10,7 @@ import flatbuffers
 import numpy as np
 
 _TYPES = {2: "int32", 3: "uint8", 4: "int64", 7: "int16", 9: "int8", 17: "int8"}
-_INT4, _LARGEST_OLD_CODE = 17, 127
+_INT4, _LARGEST_OLD_CODE, _VALID = 17, 127, 2
 
 
 class Variable(NamedTuple):
@@ -38,6 +38,10 @@ def edited(data: bytes, edits: Edits) -> bytes:
     model, main = editor.model, editor.model.subgraphs[edits.subgraph]
     main.inputs, main.outputs = list(edits.inputs), list(edits.outputs)
     main.operators = [op for n, op in enumerate(main.operators or ()) if n not in edits.removed]
+    for op in main.operators:
+        if model.operatorCodes[op.opcodeIndex].customCode == b"MaxUnpooling2D":
+            # XNNPACK takes it only as VALID, which is the same where windows do not overlap.
+            op.customOptions = [_VALID, *op.customOptions[1:]]
     for variable in edits.variables:
         editor.expose(main, variable)
     for subgraph in model.subgraphs if edits.opened else ():

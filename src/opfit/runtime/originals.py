@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 from opfit.formats.onnx.load import Model
+from opfit.formats.onnx.source import Source
 
 
 class Runs(Protocol):
@@ -25,10 +26,16 @@ class Original(NamedTuple):
 class Preprocessed:
     """A session that is given raw frames, and prepares them in numpy."""
 
-    def __init__(self, session: Runs, model: Model) -> None:
-        self._session, self._steps = session, model.preprocessing
+    def __init__(self, session: Runs, original: Original) -> None:
+        self._session, self._steps = session, original.model.preprocessing
+        source = original.model.source
+        tensors = source.inputs if original.opened and not isinstance(source, Source) else {}
+        self._opened = {name for name, tensor in tensors.items() if tensor.has_codes}
         self.input_names = session.input_names
 
     def run(self, tensors: Mapping[str, Any], seconds: float | None = None) -> dict[str, Any]:
-        prepared = {name: steps.apply(tensors[name]) for name, steps in self._steps.items()}
+        prepared = {
+            name: steps.apply(tensors[name], name not in self._opened)
+            for name, steps in self._steps.items()
+        }
         return self._session.run({**tensors, **prepared}, seconds)

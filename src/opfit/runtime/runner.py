@@ -39,7 +39,7 @@ class Runner:
         """Those of the `wanted` tensors that an ONNX model computes become outputs too."""
         if isinstance(model, Original):
             with self._original(model, wanted) as session:
-                yield Preprocessed(session, model.model) if model.model.preprocessing else session
+                yield Preprocessed(session, model) if model.model.preprocessing else session
             return
         with _opened(model) as source:
             graph = source.proto.graph
@@ -49,7 +49,8 @@ class Runner:
             if self.is_random:
                 _seed(source.proto)
             self.custom_ops.cut(source.proto.graph)
-            yield session_of(source)
+            with closing(session_of(source)) as opened:
+                yield opened
 
     def _original(
         self, original: Original, wanted: Collection[str]
@@ -85,7 +86,7 @@ class Runner:
                     for name in spent:
                         if name not in wanted:
                             del tensors[name]
-            del session  # Before the next one starts.
+
         if missing := [name for name in wanted if known and name not in known[0]]:
             raise RunError(LookupError(f"no stage gives {missing[0]!r}"))
         return [{name: tensors[name] for name in wanted} for tensors in known]

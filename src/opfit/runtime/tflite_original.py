@@ -49,10 +49,15 @@ class TfliteSession:
         given, made = ([x.index for x in side] for side in (subgraph.inputs, subgraph.outputs))
         is_unchanged = edits == Edits(0, given, made, set(), [], opened=False)
         xnnpack = any(op.op in mediapipe.LAYERS for op in subgraph.operators)
-        self._process = LiteRtProcess(imported.path, None if is_unchanged else edits, xnnpack)
+        self._process = LiteRtProcess(
+            imported.path, None if is_unchanged and not xnnpack else edits, xnnpack
+        )
 
     def run(self, tensors: Mapping[str, Any], seconds: float | None = None) -> dict[str, Any]:
-        inputs = [real(self._inputs.get(name), tensors[name]) for name in self.input_names]
+        inputs = [
+            real(None if name in self._real else self._inputs[name], tensors[name])
+            for name in self.input_names
+        ]
         results = self._process.run(inputs, seconds)
         made = dict(zip(self._wanted, results))
         made |= self._without_stale_rows(made)
@@ -97,8 +102,8 @@ def ends(imported: Imported, custom_ops: CustomOps) -> tuple[dict[str, Tensor], 
 
 
 def real(tensor: Tensor | None, array: Array) -> Array:
-    """The numbers that a tensor's codes stand for. Any other array stays as it is."""
-    if not (tensor and tensor.quantization and tensor.has_codes) or array.dtype != tensor.dtype:
+    """The numbers that a tensor's codes stand for, if it has codes."""
+    if not (tensor and tensor.quantization and tensor.has_codes):
         return np.asarray(array)
     scale, zero_point, _ = tensor.quantization
     return np.asarray((array.astype(FLOAT32) - zero_point) * scale)

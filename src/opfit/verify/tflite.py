@@ -54,10 +54,11 @@ def against_noise(
 ) -> OutputCheck:
     """The last part, for an output that has passed the other two."""
     name = check.name
-    sides = [
-        [{name: real(tensors.get(name), each[name])} for each in side]
-        for side in (reference, smooth, got)
-    ]
+    tensor = tensors.get(name) if reference[0][name].dtype.kind != "f" else None
+    rounded, own = (
+        [{name: real(tensor, each[name])} for each in side] for side in (reference, got)
+    )
+    sides = rounded, smooth, own
     expected, unrounded, result = (pooled(name, side).astype(np.float64) for side in sides)
     check = replace(
         check, sqnr=sqnr(expected, result), max_error=float(abs(expected - result).max())
