@@ -11,7 +11,7 @@ from opfit.runtime.interpreter import Interpreter
 
 CONSTANTS = (
     "#w[4,4,3,3] #d[4,1,3,3] #t[4,2,2,2] #m[6,6] #b[4] #g[6] #k[4,1,1] #v=[1.0,2.0,0.5,1.5] "
-    "#pads=[0,0,1,0,0,0,-1,0] #zero=[0] #five=[5] #last=[3] #back=[-1] #far=[-9] #order=[3,0,0,1,2,5] "
+    "#pads=[0,0,1,0,0,0,-1,0] #five=[5] #last=[3] #back=[-1] #far=[-9] #order=[3,0,0,1,2,5] "
     "#rows=[24,6] #image=[1,4,6,6] #twice=[1.0,1.0,2.0,2.0] #halves=[2,2]"
 )
 STEPS = [
@@ -24,7 +24,8 @@ STEPS = [
     "{y} = MatMul({x}, m)",
     "{y}t = Tanh({x}) {y} = MatMul({y}t, {x})",
     '{y}t = Sin({x}) {y} = Einsum<equation="nchw,ncwk->nchk">({x}, {y}t)',
-    "{y}r = Reshape({x}, rows) {y}g = Gemm<transB=1, alpha=0.5>({y}r, m) {y} = Reshape({y}g, image)",
+    "{y}r = Reshape({x}, rows) {y}g = Gemm<transB=1, alpha=0.5>({y}r, m) "
+    "{y} = Reshape({y}g, image)",
     "{y} = Softmax<axis=1>({x})",
     "{y} = LogSoftmax({x})",
     "{y} = LayerNormalization({x}, g, g)",

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from graphs import decibels
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from quantizing import CNN, Fitted, constants, first, like, named, producers, stored
@@ -206,3 +207,48 @@ def test_the_file_computes_what_the_search_saw(tmp_path_factory, steps, scheme):
     # The one comes from the simulation, layer by layer, and the other from the file.
     written = fitted.sqnr({"x": fitted.samples["x"][CERTIFYING]})
     assert written == pytest.approx(fitted.report.layers[-1].accumulated_sqnr, abs=0.5)
+
+
+def test_weights_have_4_bits_until_the_floor_needs_8(tmp_path):
+    model, feeds = named(CNN)
+    types = []
+    for floor in (0, 40):
+        options = {"precision": "w4a16", "min_sqnr": floor}
+        fitted = Fitted(model, like(feeds, 32), "snpe-htp", tmp_path / str(floor), **options)
+        stage = fitted.stage()
+        codes, scale, _ = stored(stage, first(stage, "Conv"), 1)
+        types.append((codes.dtype.name, stored(stage, first(stage, "Conv"), 0)[2].dtype.name))
+        assert scale.size == 8 and fitted.sqnr(like(feeds, seed=2)) > max(floor, 15)
+    assert types == [("int4", "uint16"), ("int8", "uint16")]
+
+
+def test_4_bit_weights_that_a_model_came_with_are_kept(tmp_path):
+    codes = np.arange(16).reshape(4, 4, 1, 1) - 8
+    text = "x[1,4,8,8] int8 #q[4,4,1,1] #s=0.3 | w = DequantizeLinear(q, s) y = Conv(x, w)"
+    model, feeds = named(text, q=codes)
+    stage = Fitted(model, like(feeds), "snpe-htp", tmp_path / "out", precision="w4a16").stage()
+    kept, scale, _ = stored(stage, first(stage, "Conv"), 1)
+    assert (kept.dtype.name, scale) == ("int4", np.float32(0.3))
+    assert np.array_equal(kept.astype("int8"), codes)
+
+
+def test_bf16_beside_int8_weights_rounds_each_position_with_its_own_scale(tmp_path):
+    model, feeds = named("x[1,16,1,8] #w[8,16,1,1] | y = Conv(x, w)")
+    fitted = Fitted(model, None, "sima-3.0", tmp_path / "out", precision="w8a16")
+    assert stored(fitted.stage(), first(fitted.stage(), "Conv"), 1)[0].dtype == "int8"
+    x = like(feeds)["x"] * np.float32(10) ** np.arange(-4, 4, dtype="float32")
+    expected, actual = fitted.outputs({"x": x})
+    assert 35 < decibels(expected[..., 0], actual[..., 0]) < 46
+    x[:, :, 0], x[:, :, 1:] = 1000, 1  # Beside that channel, the others round to zero.
+    assert not np.allclose(*fitted.outputs({"x": x}), atol=0.5)
+
+
+def test_a_state_has_one_encoding_in_and_out(tmp_path):
+    model, feeds = named(
+        "x[1,4] state[1,4] #w[4,4] | a = MatMul(x, w) s = Add(a, state) t = Softsign(s) "
+        "next_state = Add(t, t) y = MatMul(t, w)"
+    )
+    stage = Fitted(model, like(feeds), "snpe-htp", tmp_path / "out", min_sqnr=10).stage()
+    made_by, known = producers(stage), constants(stage)
+    into, out = ([known[x] for x in made_by[n].input[1:]] for n in ("state/rounded", "next_state"))
+    assert into == out

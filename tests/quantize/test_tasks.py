@@ -49,7 +49,7 @@ def test_too_few_samples_for_a_floor_are_named(tmp_path):
 
 
 def test_labels_follow_the_held_out_samples(tmp_path):
-    model, feeds = named("x[1,4] #w[4,4] | logits = MatMul(x, w)", w=np.eye(4))
+    model, _ = named("x[1,4] #w[4,4] | logits = MatMul(x, w)", w=np.eye(4))
     x = 9 * np.eye(4, dtype="float32")[np.arange(32) % 3, None] + normal(32, 1, 4)
     x = np.concatenate([x[:1], x])  # A repeat is dropped, and its label with it.
     report = Fitted(model, {"x": x}, "sima", tmp_path / "out", labels=x.argmax(2)).report

@@ -117,7 +117,7 @@ def _read(path: Path, node: Node, expected: Array) -> Array:
                 path, next((t for t in types if t.itemsize * expected.size == size), FLOAT32)
             )
         if data.dtype.kind in "iu" and encoding:
-            data = (data - encoding.zero_point) * encoding.scale
+            data = (data.astype(np.int64) - encoding.zero_point) * encoding.scale
         readings = [data.astype(expected.dtype).reshape(expected.shape)]
     except (OSError, ValueError, EOFError):
         raise OpfitError(

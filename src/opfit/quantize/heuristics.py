@@ -11,9 +11,9 @@ class Heuristics:
     """How much more an error counts if it is from clipping, which hits the features that matter."""
     peak_weight: float = 300
     """The same in a model that gives scores: its rare, large activations are the detections."""
-    least_importance: float = 0.02
+    least_importance: float = 0.001
     """How far gradients may lower that weight, for values that the outputs hardly depend on."""
-    channel_clip_weight: float = 10
+    channel_clip_weight: float = 0.1
     """As `clip_weight`, for the tail of one channel."""
     doubt_power: float = 4
     """The lower, the more room an unsteady channel keeps for values that no sample showed."""

@@ -16,7 +16,7 @@ _BINS = 2 ** (32 - _DROPPED_BITS)
 _OCTAVES, _CLIPPABLE, _LEAST_WITNESSES = 512, 8, 4
 
 _STEP_ODDS = 12 * 255**2  # A range squared, over the noise of rounding to 8 bits in it.
-_ROWS_PER_PRODUCT = 512
+_ROWS_PER_PRODUCT, _SHORT_ROW = 512, 16
 
 
 class Histogram:
@@ -206,5 +206,6 @@ def channel_sums(x: Array, axis: int) -> Array:
 def channel_dots(a: Array, b: Array, axis: int) -> Array:
     """The sum of the products in each channel."""
     a, b = by_channel(a, axis), by_channel(b, axis)
-    sums: Array = np.vecdot(a, b).sum(0) if a.shape[2] > 16 else np.einsum("bca,bca->c", a, b)
-    return sums
+    if a.shape[2] <= _SHORT_ROW:
+        return np.asarray(np.einsum("bca,bca->c", a, b))
+    return np.asarray((a[:, :, None] @ b[..., None]).sum((0, 2, 3)))

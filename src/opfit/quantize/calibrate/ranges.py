@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from opfit.evaluate.outputs import light_tail
 from opfit.ir import params
 from opfit.ir.graph import FLOAT32, Array, Graph, Node, Value
 from opfit.ir.schemas import ELEMENTWISE, MOVERS, RESHAPES
+from opfit.quantize.calibrate.clipping import Curve, least_error_range, tail_allowance
 from opfit.quantize.calibrate.observers import Channels, Histogram, Importance
 from opfit.quantize.config import QuantizationConfig
 from opfit.quantize.equalize.channel_scales import gate_floors
@@ -25,14 +26,9 @@ from opfit.quantize.simulate.layers import Layer
 from opfit.quantize.simulate.network import Gradients, Network
 from opfit.runtime.gradients import Tape
 
-Curve: TypeAlias = Callable[[Array], Array]
-
 _PERCENTILE_TAIL = 1e-5
-_FRACTIONS = 2 ** -np.linspace(0, 8, 129)
-_STEPS = 255
 _HEADROOM, _EQUALIZED_HEADROOM = 4.0, 12.0
 """With 16 bits, rounding costs far less than one unforeseen value that is clipped."""
-_TAIL_VALUES = 32
 _MAX_CURVE_NODES = 24
 _SURE_LOGIT = 5.0
 _FILL_GAP = 30  # A logit this far below the largest counts for nothing, even in 16 bits.
@@ -157,10 +153,10 @@ class Ranges:
         if bits > 8:
             return low, high
         ends = min(low, 0), max(high, 0)
-        curve, weights = self._curve(value), self._clip_weight * counts
+        curve, importances = self._curve(value), None
         if curve is None and value in self._importances and not self._score_logits:
-            weights = weights * self._importances[value].of(centres)
-        return _least_error(centres, counts, *ends, curve, weights)
+            importances = self._importances[value].of(centres)
+        return least_error_range(centres, counts, *ends, curve, self._clip_weight, importances)
 
     def _with_unseen_tails(self, value: Value, low: float, high: float) -> tuple[float, float]:
         """Few values understate a range. An end that reaches the last of them is moved out."""
@@ -170,9 +166,9 @@ class Ranges:
         centres, counts = histogram.bins()
         limits, span = bounds(value), (high - low) / self._clip_weight
         if low < 0 and low <= centres[0]:
-            low = max(low - _tail_allowance(-centres, counts, span), limits.low)
+            low = max(low - tail_allowance(-centres, counts, span), limits.low)
         if high > 0 and high >= centres[-1]:
-            high = min(high + _tail_allowance(centres[::-1], counts[::-1], span), limits.high)
+            high = min(high + tail_allowance(centres[::-1], counts[::-1], span), limits.high)
         return low, high
 
     def as_read(self, value: Value, x: Array) -> Array:
@@ -216,52 +212,3 @@ class Ranges:
             known.add(node.y)
             waiting.update(graph.consumers[node.y])
         return None
-
-
-def _tail_allowance(descending: Array, counts: Array, span: float) -> float:
-    """How far past the largest value clipping costs as much as rounding, in an exponential tail."""
-    total = counts.sum()
-    ranks = np.arange(min(_TAIL_VALUES, max(total // 4, 2)))
-    largest = descending.take(np.searchsorted(np.cumsum(counts), ranks, "right"), mode="clip")
-    decay = float(largest[:-1].mean() - largest[-1])
-    return decay * math.log(max(12 * _STEPS**2 * decay / (total * span), 1))
-
-
-def _least_error(
-    centres: Array, counts: Array, low: float, high: float, curve: Curve | None, weights: Array
-) -> tuple[float, float]:
-    """The range with the least squared error, from clipping and rounding, after the curve.
-
-    `weights` is what clipping each bin counts for.
-    """
-
-    def through(x: Array) -> Array:
-        return (
-            np.nan_to_num(curve(x.astype(FLOAT32))).astype(np.float64)
-            if curve
-            else x.astype(np.float64)
-        )
-
-    lows, highs = np.append(low * _FRACTIONS, 0), np.append(high * _FRACTIONS, 0)
-    exact = through(centres)
-    nudge = np.maximum(np.abs(centres), 1e-30) / 64
-    slopes = (through(centres + nudge) - through(centres - nudge)) / (2 * nudge)
-    exposed = np.where(centres == 0, 0, counts * slopes**2)  # Zero is always held exactly.
-
-    terms = np.array([weights * exact**2, weights * exact, weights, exposed])
-
-    def tail(limits: Array, sign: int) -> tuple[Array, Array]:
-        """The error of the bins beyond each limit, from running sums that start at the far end."""
-        sums = np.pad(terms[:, ::-sign].cumsum(axis=1), ((0, 0), (1, 0)))
-        squares, firsts, total, spared = sums[
-            :, np.searchsorted(-sign * centres[::-sign], -sign * limits)
-        ]
-        ends = through(limits)
-        return np.maximum(squares - 2 * ends * firsts + ends**2 * total, 0), spared
-
-    (under, spared_under), (over, spared_over) = tail(lows, -1), tail(highs, 1)
-    inside = np.maximum(exposed.sum() - spared_under[:, None] - spared_over, 0)
-    rounding = ((highs - lows[:, None]) / _STEPS) ** 2 / 12 * inside
-    errors = under[:, None] + over + rounding
-    best_low, best_high = np.unravel_index(errors.argmin(), errors.shape)
-    return float(lows[best_low]), float(highs[best_high])
