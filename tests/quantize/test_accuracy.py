@@ -106,9 +106,14 @@ def test_what_equalization_adds_is_verified_listed_and_counted(fit):
 
 
 def test_a_gain_is_a_depthwise_convolution_where_a_mul_is_slow(fit):
-    model, feeds = unequal_channels("HardSwish")
+    spread = np.geomspace(0.02, 2, 32)[:, None, None]
+    model, feeds = named(
+        "x[1,32,8,8] #w[32,32,1,1] #v[32,32,1,1] | a = Conv(x, w) r = Tanh(a) y = Conv(r, v)",
+        w=normal(32, 32, 1, 1) * spread[..., None] / 9,
+        v=normal(32, 32, 1, 1, seed=1) / spread,
+    )
     fitted = fit(model, like(feeds, 32), "synap")
-    assert "add-channel-gains" in fitted.rewrites and "slow" not in fitted.result.after.verdicts
+    assert "add-channel-gains" in fitted.rewrites and fitted.report.activations_8bit_share > 0.9
     assert "Mul" not in {node.op_type for node in fitted.stage().graph.node}
     assert fitted.sqnr(like(feeds, seed=2)) > 20
 
@@ -318,6 +323,24 @@ def test_a_residual_stream_with_a_huge_channel_is_rotated(fit, target):
     assert "rotate-residuals" in rotated.rewrites and rotated.result.work_growth == 0
     assert rotated.result.verification.passed and not rotated.result.blamed
     assert rotated.sqnr(like(feeds, seed=2)) > plain.sqnr(like(feeds, seed=2)) + 3
+
+
+def test_a_stream_of_spelled_out_rms_norms_is_rotated_from_its_embeddings_on(fit):
+    def normed(y, x):
+        return (
+            f"{y}s = Mul({x}, {x}) {y}m = ReduceMean<axes=[2]>({y}s) {y}e = Add({y}m, tiny) "
+            f"{y}r = Sqrt({y}e) {y}n = Div({x}, {y}r) {y} = Mul(g, {y}n) "
+        )
+
+    model, _ = named(
+        "int64 t[1,8] #e[200,16] #g[16] #w[16,16] #v[16,16] #tiny=1e-5 | x = Gather(e, t) "
+        f"{normed('a', 'x')} u = MatMul(a, w) r = Tanh(u) d = MatMul(r, v) s = Add(x, d) "
+        f"{normed('n', 's')} y = MatMul(n, w)"
+    )
+    tokens = {"t": np.random.default_rng(0).integers(0, 200, (16, 1, 8))}
+    fitted = fit(model, tokens, "snpe", precision="a16")
+    assert "rotate-residuals" in fitted.rewrites and not fitted.result.blamed
+    assert fitted.result.verification.outputs[0].sqnr > 90
 
 
 def test_layers_have_unique_names_and_shares_of_the_error(fit):

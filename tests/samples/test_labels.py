@@ -34,6 +34,8 @@ def typed(text, samples, tmp_path, encoding="utf-8"):
         "class_id;file;author\n1;c d;x\n0;a;y\n0;b;z\n",
         "\tlabel\n0\t0\n1\t0\n2\t1\n",
         "0,0,1\n",
+        "0.000e+00\n0.000e+00\n1.000e+00\n",
+        "sep=;\nTest set\n;file;label\n;a;0\n;b;0\n;c d;1\n",
     ],
 )
 def test_typed_labels_are_read(text, samples, tmp_path):

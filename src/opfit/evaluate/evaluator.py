@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from opfit.evaluate.measures import Runs, Task, TopOne
-from opfit.evaluate.metrics import cosine, decibels
+from opfit.evaluate.metrics import decibels, joint_cosine
 from opfit.evaluate.outputs import readout_of
 from opfit.evaluate.padding import Padding
 from opfit.evaluate.readout import FILLS, WHOLE, Powers, Readout
@@ -96,15 +96,13 @@ class Evaluator:
             if not parts:
                 continue
             low, high = min(estimate.interval for estimate in parts.values())
-            reference, result = (
-                np.nan_to_num(np.stack([each[name] for each in side]), posinf=0, neginf=0)
-                for side in (self.references, results)
-            )
+
             top1 = None
             if isinstance(self.task, TopOne) and name in self.task.outputs:
                 agreement = self.task.agreement(self.runs(results))
                 top1 = agreement.measured if agreement else None
-            similarity = float(np.nan_to_num(cosine(reference, result)))
+            pairs = ((a[name], b[name]) for a, b in zip(self.references, results))
+            similarity = float(np.nan_to_num(joint_cosine(pairs)))
             lows = {label: each.interval[0] for label, each in parts.items() if label != WHOLE}
             found.append(
                 OutputAccuracy(name, low, (low, high), similarity, top1, low >= floor, lows)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -32,9 +33,17 @@ def difference(reference: Array, candidate: Array) -> Array:
 
 def cosine(reference: Array, candidate: Array) -> float:
     """1 for arrays that point the same way, and for two of nothing but zeros."""
-    a, b = (np.asarray(array, np.float64).ravel() for array in (reference, candidate))
-    norms = math.sqrt(power(a)) * math.sqrt(power(b))
-    return _dot(a, b) / norms if norms else float(np.array_equal(a, b))
+    return joint_cosine([(reference, candidate)])
+
+
+def joint_cosine(pairs: Iterable[tuple[Array, Array]]) -> float:
+    """Of all the references as one vector, and all the candidates. Infinities are left out."""
+    sums = np.zeros(3)
+    for pair in pairs:
+        a, b = (np.nan_to_num(np.asarray(x, np.float64), posinf=0, neginf=0).ravel() for x in pair)
+        sums += _dot(a, b), power(a), power(b)
+    norms = math.sqrt(sums[1]) * math.sqrt(sums[2])
+    return float(sums[0] / norms if norms else not sums.any())
 
 
 def power(array: Array) -> float:

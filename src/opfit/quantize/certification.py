@@ -83,7 +83,6 @@ def certify(simulator: Simulator, files: Sequence[Path], twins: Mapping[int, Pat
 def _run(simulator: Simulator, files: Sequence[Path], feeds: Sequence[Tensors]) -> list[Tensors]:
     runner, states = Runner(simulator.whole), simulator.config.states
     wanted = dict.fromkeys((*simulator.outputs, *simulator.watched))
-    if not states:
-        return [*runner.run(files, feeds, wanted)]
+
     with runner.chain(files, wanted) as run:
         return [outputs for _, outputs in feed_back(run, feeds, states)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,8 +54,10 @@ def quantize(
         twins = {index: files[index].with_suffix(".q.onnx") for index in frozen}
         for index, stage in frozen.items():
             save_quantized(stage.with_rounding()[0], twins[index], config.checker.target)
-        report = _with_layers(certify(simulator, files, twins), tuned, config)
-    return Quantized(report, twins, frozen, tuned.is_exhausted)
+        with_layers, is_exhausted = _layer_report(tuned, config), tuned.is_exhausted
+        del tuned  # Its statistics take as much memory as the weights.
+        report = with_layers(certify(simulator, files, twins))
+    return Quantized(report, twins, frozen, is_exhausted)
 
 
 def measure(
@@ -68,16 +70,21 @@ def measure(
     return certify(Simulator(stages, config), files, twins)
 
 
-def _with_layers(report: Quantization, tuned: Tuned, config: QuantizationConfig) -> Quantization:
+def _layer_report(
+    tuned: Tuned, config: QuantizationConfig
+) -> Callable[[Quantization], Quantization]:
+    """A function that adds what is known of the layers to a certificate."""
     simulation, held_out = tuned.simulation, config.split.certification
     errors = layer_errors(simulation, held_out if config.samples else held_out[:1], tuned.shares)
-    weights, activations = simulation.narrow_shares()
-    return replace(
+    raised = tuple(error for layer, error in errors.items() if simulation.level(layer))
+    blamed = tuple(blame(tuned)) if tuned.is_exhausted else ()
+    notes, (weights, activations) = [*warnings(simulation, errors)], simulation.narrow_shares()
+    return lambda report: replace(
         report,
         layers=tuple(errors.values()),
-        raised=tuple(error for layer, error in errors.items() if simulation.level(layer)),
-        blamed=tuple(blame(tuned)) if tuned.is_exhausted and not report.passed else (),
+        raised=raised,
+        blamed=() if report.passed else blamed,
         weights_8bit_share=weights,
         activations_8bit_share=activations,
-        notes=(*report.notes, *warnings(simulation, errors)),
+        notes=(*report.notes, *notes),
     )

@@ -18,8 +18,10 @@ from opfit.samples import arrays
 from opfit.samples.reader import Samples
 
 LabelsLike: TypeAlias = str | os.PathLike[str] | Sequence[int] | Array
-_NUMBER = re.compile(r"[+-]?\d+(\.0*)?")
-_CLASS_HEADINGS = ("label", "class", "target", "category", "y")
+_NUMBER = re.compile(r"[+-]?\d+(\.\d*)?(e[+-]?\d+)?", re.IGNORECASE)
+_CLASS_HEADING = re.compile(
+    r"(label|class|target|category)(e?s|[ _]?(id|index|name))?", re.IGNORECASE
+)
 _FORMS = "Give one class number a line, or a file name and its class number on each."
 
 
@@ -69,7 +71,11 @@ def read_labels(given: LabelsLike | None, samples: Samples | None) -> Labels | N
 
 def _stored_array(path: Path) -> Array:
     stored = arrays.open_arrays(path)
-    names = list(stored) if len(stored) == 1 else [x for x in stored if _is_class_heading(x)]
+    names = (
+        list(stored)
+        if len(stored) == 1
+        else [x for x in stored if x == "y" or _is_class_heading(x)]
+    )
     if len(names) != 1:
         raise OpfitError(
             f"{str(path)!r} has no array named 'labels'.", "Save them as an .npy file."
@@ -88,10 +94,10 @@ def _from_array(source: str, array: Array) -> Labels:
 
 
 def _from_words(source: str, words: Sequence[str]) -> Labels:
-    are_numbers = [bool(_NUMBER.fullmatch(word)) for word in words]
+    are_numbers = [bool(_NUMBER.fullmatch(word)) and float(word).is_integer() for word in words]
     if all(are_numbers):
         return Labels(source, np.array([float(word) for word in words]).clip(-1, 2**31).astype(int))
-    if any(are_numbers) or any(re.fullmatch(r"[-+.,\d]*|nan", word) for word in words):
+    if any(are_numbers) or any(_NUMBER.fullmatch(x) or x.lower() in ("", "nan") for x in words):
         odd = words[are_numbers.index(False)]
         raise OpfitError(f"{source} has the label {odd!r}, which is no class number.", _FORMS)
     names, classes = np.unique(words, return_inverse=True)
@@ -116,6 +122,10 @@ def _from_table(path: Path, samples: Samples) -> Labels:
     source, rows = repr(str(path)), _rows(path)
     if len(rows) == 1 and len(rows[0]) == len(samples):  # All on one line.
         return _from_words(source, rows[0])
+    # What comes before the headings is a title.
+    rows = rows[next((n for n, row in enumerate(rows) if any(map(_is_class_heading, row))), 0) :]
+    filled = {column for row in rows for column, cell in enumerate(row) if cell}
+    rows = [[cell for column, cell in enumerate(row) if column in filled] for row in rows]
     headings = [*map(_is_class_heading, rows[0])] if rows else []
     column = headings.index(True) if any(headings) else -1
     rows = rows[1:] if any(headings) else rows
@@ -138,7 +148,7 @@ def _rows(path: Path) -> list[list[str]]:
     if "\0" in text:
         raise OpfitError(f"{str(path)!r} is not UTF-8 text.", "Save it as UTF-8.")
     lines = [line for line in text.splitlines() if line.strip(" \t,;\xa0") and line[0] != "#"]
-    if delimiter := next((mark for mark in "\t;," if lines and mark in lines[0].rstrip()), None):
+    if delimiter := next((mark for mark in "\t;," if lines and mark in lines[-1].strip()), None):
         rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
         return [[cell.strip() for cell in row] for row in rows]
     pairs = [line.strip().rsplit(maxsplit=1) for line in lines]
@@ -147,9 +157,7 @@ def _rows(path: Path) -> list[list[str]]:
 
 
 def _is_class_heading(word: str) -> bool:
-    return re.sub(r"(e?s|[ _]?(id|index|name))$", "", word.lower()) in _CLASS_HEADINGS or (
-        word.lower() in _CLASS_HEADINGS
-    )
+    return _CLASS_HEADING.fullmatch(word) is not None
 
 
 def _rows_of_samples(source: str, keys: Sequence[str], samples: Samples) -> list[int]:

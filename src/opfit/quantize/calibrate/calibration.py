@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from opfit.ir import params
 from opfit.ir.graph import FLOAT32, Array, Value
 from opfit.quantize.calibrate.observers import Hessian
 from opfit.quantize.calibrate.ranges import Ranges, Roles
@@ -49,6 +50,7 @@ class Calibration:
         self.ranges = Ranges(network, config, roles)
 
         self._hessians: dict[Layer, Hessian] = {}
+        self._first_readers: dict[Hashable, Layer] = {}
         self._compensated: dict[tuple[Layer, Format, bytes], Array] = {}
         self._encodings: dict[Value, dict[Format, Encoding]] = defaultdict(dict)
         self._stored: dict[Layer, dict[str, dict[Value, Stored]]] = defaultdict(dict)
@@ -56,9 +58,12 @@ class Calibration:
     def observe(self, layer: Layer, tensors: Mapping[Value, Array]) -> None:
         self.ranges.add(layer, tensors)
         if (form := layer.linear) and form.has_patches and not form.weight.producer:
-            if layer not in self._hessians:
-                self._hessians[layer] = Hessian(form)
-            self._hessians[layer].add(tensors[form.x])
+            if layer not in self._hessians:  # Queries, keys and values all read the same rows.
+                window = params.window(form.node) if form.node.op == "Conv" else None
+                first = self._first_readers.setdefault((form.x, form.groups, window), layer)
+                self._hessians[layer] = self._hessians.get(first) or Hessian(form)
+            if self._hessians[layer].layer is form:
+                self._hessians[layer].add(tensors[form.x])
 
     def encoding(self, value: Value, scheme: Scheme | None) -> Encoding | None:
         """How a tensor that is computed at run time is rounded, if at all."""

@@ -143,7 +143,7 @@ class Hessian:
 
     def __init__(self, layer: Linear) -> None:
         columns = layer.weight.size // layer.weight.shape[layer.weight_axis]
-        self._layer = layer
+        self.layer = layer
         self._blocks = math.ceil(columns / HEURISTICS.hessian_block)
         self._width = math.ceil(columns / self._blocks)
         self._random = np.random.default_rng(0)
@@ -166,7 +166,7 @@ class Hessian:
         return grouped.reshape(len(grouped), rows, -1)[..., :columns]
 
     def add(self, x: Array) -> None:
-        self._pending.append(self._layer.patches(x, HEURISTICS.hessian_rows, self._random))
+        self._pending.append(self.layer.patches(x, HEURISTICS.hessian_rows, self._random))
         if len(self._pending) * self._pending[0].shape[1] >= _ROWS_PER_PRODUCT:
             self._multiply()
 

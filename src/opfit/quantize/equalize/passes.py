@@ -28,8 +28,9 @@ Graphs = Mapping[int, Graph]
 
 _GOOD_NOISE = 10**-2.6
 """Whatever the floor, noise is worth lowering this far by means that cost the device little."""
-_LEAST_WORK = 0.002
-"""A product with a smaller share of the multiply-adds is promoted sooner than given a scale."""
+_LEAST_WORK, _LEAST_FAN = 0.002, 16
+"""A product with a smaller share of the multiply-adds, or fewer of them for each element, is
+promoted sooner than given a scale."""
 
 
 def fold_hard_sigmoids(stages: Sequence[Stage], config: QuantizationConfig) -> Graphs:
@@ -122,7 +123,7 @@ def _border_scales(graph: Graph, config: QuantizationConfig) -> Iterator[Channel
     least = _LEAST_WORK * sum(map(macs, graph.nodes))
     for layer in find_layers(graph, 0, config.scheme, ()):
         if (form := layer.linear) and not form.is_channel_scale and layer.macs >= least:
-            if form.x not in reached:
+            if form.x not in reached and layer.macs >= _LEAST_FAN * form.x.size:
                 yield ChannelScale("before", form.x.name, form.channel_axis)
-            if layer.outputs[0] not in reached:
+            if layer.outputs[0] not in reached and layer.macs >= _LEAST_FAN * form.node.y.size:
                 yield ChannelScale("after", layer.outputs[0].name, form.channel_axis)

@@ -7,12 +7,15 @@ the mean. Those two go into the products that read it, so the rotation costs the
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 import numpy as np
 from msgspec.structs import replace
 
+from opfit.analysis.idioms import find_idioms
 from opfit.ir import params
 from opfit.ir.graph import FLOAT32, Array, Graph, Node, Value
 from opfit.ir.schemas import RESHAPES
@@ -26,6 +29,10 @@ ROTATE_RESIDUALS = "rotate-residuals"
 _MOVES = RESHAPES | {"Gather", "GlobalAveragePool", "ReduceMean", "Slice", "Transpose"}
 """Of a normalization's output too, these give the same with its bias added before or after."""
 _NORMS = ("LayerNormalization", "RMSNormalization")
+
+
+_Place: TypeAlias = tuple[Value, int | None, Linear | None]
+"""A tensor, its channel axis, and the normalization whose scale it already has."""
 
 
 class _NotClosed(Exception):
@@ -46,68 +53,76 @@ class Stream:
 
 def find_streams(graph: Graph, scheme: Scheme) -> Iterator[Stream]:
     """Those that several normalizations read."""
-    # A product's bias counts as its own here, also where the device adds it apart.
-    layers = find_layers(graph, 0, replace(scheme, fusions={"MatMul": ("Add",)}), ())
-    forms = {layer.nodes[0]: layer.linear for layer in layers if layer.linear}
-    seen: set[Value] = set()
-    for node, form in forms.items():
-        if node.op in _NORMS and node.x not in seen:
-            stream = Stream(form.weight.size)
-            try:
-                _grow(stream, graph, forms, node.x, form.channel_axis)
-            except _NotClosed:
-                continue
-            finally:
-                seen.update(stream.axes)
-            if len(stream.norms) > 1:
-                yield stream
+    finder, seen = _Finder(graph, scheme), set[Value]()
+    seeds = [(node.x, x.channel_axis) for node, x in finder.forms.items() if node.op in _NORMS]
+    for x, axis in (
+        *seeds,
+        *((idiom.x, idiom.details["axes"][-1]) for idiom in finder.idioms.values()),
+    ):
+        if x not in seen and x.static:
+            stream = Stream(x.shape[axis])
+            with suppress(_NotClosed):
+                finder.grow(stream, x, axis)
+                yield from [stream] * (len(stream.norms) > 1)
+            seen.update(stream.axes)
 
 
-def _grow(
-    stream: Stream, graph: Graph, forms: Mapping[Node, Linear], seed: Value, axis: int
-) -> None:
-    pending: list[tuple[Value, int | None, Linear | None]] = [(seed, axis, None)]
-    for x, wanted, norm in pending:
-        if wanted is None or stream.axes.get(x, wanted) != wanted:
-            raise _NotClosed
-        if x in stream.axes:
-            continue
-        stream.axes[x] = wanted
-        if x in graph.output_values or not x.producer:
-            raise _NotClosed
-        if norm is None:
-            pending += ((y, at, None) for y, at in _inputs(stream, forms, x.producer, wanted))
-        for node in graph.consumers[x]:
-            form = forms.get(node)
-            if form and node.op in _NORMS and not norm and form.channel_axis == wanted:
-                stream.norms[form] = None
-                pending.append((node.y, wanted, form))
-            elif form:
-                _require_dense(form, wanted, norm)
-                stream.sinks[form] = norm
-            elif node.op in _MOVES or (node.op in ("Add", "Concat") and not norm):
-                pending.append((node.y, _axis_after(node, x, wanted), norm))
-            else:
+class _Finder:
+    def __init__(self, graph: Graph, scheme: Scheme) -> None:
+        self._graph = graph
+        # A product's bias counts as its own here, also where the device adds it apart.
+        layers = find_layers(graph, 0, replace(scheme, fusions={"MatMul": ("Add",)}), ())
+        self.forms = {layer.nodes[0]: layer.linear for layer in layers if layer.linear}
+        spelled = (idiom for idiom in find_idioms(graph) if idiom.name == "RMSNorm")
+        self.idioms = {node: idiom for idiom in spelled for node in idiom.nodes}
+
+    def grow(self, stream: Stream, seed: Value, axis: int) -> None:
+        pending: list[_Place] = [(seed, axis, None)]
+        for x, wanted, norm in pending:
+            if wanted is None or stream.axes.get(x, wanted) != wanted:
                 raise _NotClosed
+            if x not in stream.axes:
+                stream.axes[x] = wanted
+                if x in self._graph.output_values or not x.producer:
+                    raise _NotClosed
+                pending += () if norm else self._upstream(stream, x.producer, wanted)
+                for node in self._graph.consumers[x]:
+                    pending += self._downstream(stream, node, x, wanted, norm)
 
-
-def _inputs(
-    stream: Stream, forms: Mapping[Node, Linear], node: Node, axis: int
-) -> Iterator[tuple[Value, int | None]]:
-    if form := forms.get(node):
-        _require_dense(form, axis)
-        stream.sources[form] = None
-        return
-    if node.op not in (*_MOVES, "Add", "Concat"):
-        raise _NotClosed
-    for x in node.operands[: 1 if node.op == "Gather" else None]:
-        own = next((each for each in range(x.rank) if _axis_after(node, x, each) == axis), None)
-        if not x.constant:
-            yield x, own
-        elif own is None or x.producer:
-            raise _NotClosed
+    def _downstream(
+        self, stream: Stream, node: Node, x: Value, axis: int, norm: Linear | None
+    ) -> Iterator[_Place]:
+        form, idiom = self.forms.get(node), self.idioms.get(node)
+        if idiom and not norm and idiom.details["axes"] == (axis,):
+            yield idiom.y, axis, None
+        elif form and node.op in (*_NORMS, "Mul") and not norm and form.channel_axis == axis:
+            stream.norms[form] = None
+            yield node.y, axis, form
+        elif form:
+            _require_dense(form, axis, norm)
+            stream.sinks[form] = norm
+        elif node.op in _MOVES or (node.op in ("Add", "Concat") and not norm):
+            yield node.y, _axis_after(node, x, axis), norm
         else:
-            stream.addends[node, x] = own
+            raise _NotClosed
+
+    def _upstream(self, stream: Stream, node: Node, axis: int) -> Iterator[_Place]:
+        if idiom := self.idioms.get(node):
+            yield idiom.x, axis, None
+        elif form := self.forms.get(node):
+            _require_dense(form, axis)
+            stream.sources[form] = None
+        elif node.op in (*_MOVES, "Add", "Concat"):
+            for x in node.operands[: 1 if node.op == "Gather" else None]:
+                own = next((at for at in range(x.rank) if _axis_after(node, x, at) == axis), None)
+                if not x.constant:
+                    yield x, own, None
+                elif own is None or x.producer:
+                    raise _NotClosed
+                else:
+                    stream.addends[node, x] = own
+        else:
+            raise _NotClosed
 
 
 def _axis_after(node: Node, x: Value, axis: int) -> int | None:
@@ -134,7 +149,7 @@ def rotate(graph: Graph, stream: Stream) -> Graph:
         constants[node][x] = turned(x.data, axis)
     for form in stream.norms:
         constants[form.node] = {
-            x: np.full(x.shape, x is form.weight) for x in form.node.operands[1:]
+            x: np.full(x.shape, x is form.weight) for x in form.node.operands if x.constant
         }
     for form in dict.fromkeys((*stream.sinks, *stream.sources)):
         matrix = form.matrix(form.weight.data)
