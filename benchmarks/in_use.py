@@ -1,114 +1,115 @@
 """Hold fitted models to what their users read, on inputs that `fit` never saw.
 
-    python benchmarks/in_use.py perplexity DECODER_FOLDER TOKENS.npy [-t TARGET]...
     python benchmarks/in_use.py stream VAD_FOLDER RECORDINGS_FOLDER [-t TARGET]...
+    python benchmarks/in_use.py speak VOICE_FOLDER [-t TARGET]...
+    python benchmarks/in_use.py decode DECODER_FOLDER TEXT UNSEEN_TEXT [-t TARGET:PRECISION]...
 
-perplexity  a decoder with a cache, fitted in fp16 with no samples, on rows of tokens
-stream      silero-vad, calibrated on all 16 kHz recordings but the first, and streamed over that
+stream  silero-vad, calibrated on all 16 kHz recordings but the first, and streamed over that
+speak   piper without noise, at several speeds and so lengths, against the original
+decode  a decoder with a cache, calibrated on one text, and its perplexity on another
 """
 
 import argparse
+import json
+import math
+import resource
 import tempfile
+import time
 import wave
 from pathlib import Path
 
 import numpy as np
-from quantization import stage_files
 
 import opfit
 from opfit.evaluate.metrics import sqnr
 from opfit.session import Session
 
 CONTEXT, STEP, RATE = 64, 512, 16000
+SLOWNESS = (0.05, 0.5, 1.0, 1.3, 2.1, 4.0)
 
 
-def chain(files: list[Path], **pinned: np.ndarray):
-    sessions = [*map(Session, files)]
-
-    def run(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        tensors = tensors | pinned
-        for session in sessions:
-            tensors |= session.run(tensors)
-        return tensors
-
-    return run
-
-
-def perplexity(folder: Path, tokens: Path, target: str, out: Path) -> str:
-    rows, example = np.load(tokens), np.load(folder / "inputs.npz")
-    cache = {name: np.zeros_like(x) for name, x in example.items() if name.startswith("past")}
-    past, length = next(iter(cache.values())).shape[2], rows.shape[1]
-    # The cache is empty and masked, which is left padding.
-    fixed = cache | {
-        "attention_mask": np.int64([[0] * past + [1] * length]),
-        "position_ids": np.arange(length)[None],
-    }
-    shapes = {name: x.shape for name, x in (fixed | {"input_ids": rows[:1]}).items()}
-    result = opfit.fit(folder / "model.onnx", target, out, precision="fp16", shapes=shapes)
-    if result.failure:
-        return result.failure
-
-    def measure(files: list[Path]) -> float:
-        run, losses = chain(files), []
-        for row in rows:
-            logits = run(fixed | {"input_ids": row[None]})["logits"][0, :-1].astype(float)
-            chosen = logits[np.arange(length - 1), row[1:]]
-            losses.append(np.logaddexp.reduce(logits, axis=1) - chosen)
-        return float(np.exp(np.mean(losses)))
-
-    reported = min(output.sqnr for output in result.quantization.outputs)
-    original, fitted = measure([folder / "model.onnx"]), measure(stage_files(out))
-    return f"{original:.2f} in float, {fitted:.2f} in fp16; reported {reported:.1f} dB"
-
-
-def stream(folder: Path, recordings: Path, target: str, out: Path) -> str:
-    def steps(run, path: Path) -> list[dict[str, np.ndarray]]:
+def stream(target: str, out: Path, folder: Path, recordings: Path) -> str:
+    def frames(path: Path) -> np.ndarray:
         with wave.open(str(path)) as audio:
             signal = np.frombuffer(audio.readframes(audio.getnframes()), "<i2") / np.float32(2**15)
-        state, seen = np.zeros((2, 1, 128), np.float32), []
-        for start in range(0, len(signal) - CONTEXT - STEP, STEP):
-            seen.append(
-                run({"input": signal[None, start : start + CONTEXT + STEP], "state": state})
-            )
-            state = seen[-1]["stateN"]
-        return seen
+        return np.lib.stride_tricks.sliding_window_view(signal, CONTEXT + STEP)[::STEP, None]
 
-    original = chain([folder / "model.onnx"], sr=np.array(RATE))
-    unseen, *others = sorted(recordings.glob("*.wav"))
-    samples = [{k: x[k] for k in ("input", "state")} for y in others for x in steps(original, y)]
-    options = {"inputs": samples[0], "values": {"sr": RATE}, "calibration": samples}
-    result = opfit.fit(folder / "model.onnx", target, out, **options)
+    unseen, *others = map(frames, sorted(recordings.glob("*.wav")))
+    options = {"shapes": {"input": unseen.shape[1:]}, "values": {"sr": RATE}}
+    result = opfit.fit(folder / "model.onnx", target, out, calibration=others, **options)
     if result.failure:
         return result.failure
-    expected, actual = (
-        np.array([step["output"] for step in steps(run, unseen)])
-        for run in (original, chain(stage_files(out)))
-    )
+    expected, actual = (opfit.run(out, unseen, quantized=q)["output"] for q in (False, True))
     report = result.quantization
     reported = next(output.sqnr for output in report.outputs if output.name == "output")
+    kept = np.sum((expected > 0.5) == (actual > 0.5))
     return (
-        f"{sqnr(expected, actual):.1f} dB, {np.mean((expected > 0.5) == (actual > 0.5)):.1%} of "
-        f"decisions kept; reported {reported:.1f} dB, 8-bit weights {report.weights_8bit_share:.0%}"
+        f"{kept} of {len(unseen)} decisions kept, {sqnr(expected, actual):.1f} dB; reported "
+        f"{reported:.1f} dB, 8-bit weights {report.weights_8bit_share:.0%}"
     )
+
+
+def speak(target: str, out: Path, folder: Path) -> str:
+    sample = dict(np.load(folder / "inputs.npz"))
+    result = opfit.fit(folder / "model.onnx", target, out, inputs=sample)
+    if result.failure:
+        return result.failure
+    placement, original = result.after.placement, Session(folder / "model.onnx")
+    hosted = [x for x in placement.nodes if placement.stages[x.stage].device == "host"]
+    lines = [
+        f"{sum(x.op.startswith('Conv') for x in hosted)} convolutions on the host, "
+        f"{placement.share:.1%} of the work in {placement.accelerator_stages} stages, "
+        f"{result.work_growth:+.1%} work"
+    ]
+    tiled = [each["stages"] for each in json.loads((out / "plan.json").read_text())["tiles"]]
+    last = result.tiles[-1]
+    tile = sum(placement.stages[index].macs for each in tiled for index in each) / last.count
+    fixed = placement.macs - tile * last.count
+    per_sample = (result.before.placement.macs - fixed) / original.run(sample)["output"].size
+    for slowness in SLOWNESS:
+        feeds = sample | {"scales": np.float32([0, slowness, 0])}
+        expected, actual = original.run(feeds)["output"], opfit.run(out, feeds)["output"]
+        work = fixed + tile * math.ceil(expected.size / last.size[0])
+        growth = work / (fixed + per_sample * expected.size) - 1
+        lines.append(
+            f"{expected.size} samples: {sqnr(expected, actual):.0f} dB, {growth:+.0%} work"
+        )
+    return "\n  ".join(lines)
+
+
+def decode(setting: str, out: Path, folder: Path, text: Path, unseen: Path) -> str:
+    target, precision = setting.split(":")
+    options = {"context": 512, "prefill": 32, "tokenizer": folder / "tokenizer.json"}
+    # A 4-bit model is there to be measured, not to be promoted back to 8 bits.
+    options |= {"min_sqnr": 0} if precision.startswith("w4") else {}
+    result = opfit.fit(
+        folder / "model.onnx", target, out, precision=precision, calibration=text, **options
+    )
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    cost = f"{time.process_time():.0f} s of CPU and at most {peak:.1f} GB so far"
+    if result.failure:
+        return f"{result.failure} ({cost})"
+    found = opfit.evaluate(out, unseen).perplexity
+    return f"{found.float:.2f} in float, {found.quantized:.2f} quantized; {cost}"
 
 
 JOBS = {
-    "perplexity": (perplexity, ["snpe-htp", "synap", "spacemit", "rml-directml"]),
     "stream": (stream, ["sima", "spacemit", "synap", "snpe-htp"]),
+    "speak": (speak, ["sima", "spacemit", "synap", "snpe", "rml-directml"]),
+    "decode": (decode, ["snpe-htp:a16", "snpe-htp:w4a16", "sima:bf16"]),
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("job", choices=JOBS)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("data", type=Path)
+    parser.add_argument("paths", type=Path, nargs="+")
     parser.add_argument("-t", "--target", action="append")
     options = parser.parse_args()
     job, targets = JOBS[options.job]
     for target in options.target or targets:
         with tempfile.TemporaryDirectory() as scratch:
-            figures = job(options.folder, options.data, target, Path(scratch, "out"))
+            figures = job(target, Path(scratch, "out"), *options.paths)
         print(f"{target}: {figures}", flush=True)
 
 

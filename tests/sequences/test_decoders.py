@@ -63,7 +63,9 @@ def merged(plain):
     branch = onnx.helper.make_graph(graph.node, "branch", [], graph.output)
     inner = onnx.compose.add_prefix_graph(branch, "in_", rename_edges=False, rename_outputs=True)
     names = [entry.name for entry in graph.output]
-    choice = onnx.helper.make_node("If", ["use_cache_branch"], names, then_branch=inner, else_branch=inner)
+    choice = onnx.helper.make_node(
+        "If", ["use_cache_branch"], names, then_branch=inner, else_branch=inner
+    )
     result.graph.ClearField("node")
     result.graph.node.append(choice)
     result.graph.input.append(onnx.helper.make_tensor_value_info("use_cache_branch", 9, [1]))
@@ -101,7 +103,9 @@ def test_float_tokens_are_the_originals(tmp_path, original, target):
 def test_a_merged_decoder_takes_the_branch_with_a_past(tmp_path):
     original = decoder_model(rotary=False, layers=1)
     fitted(merged(original), "spacemit", tmp_path / "out")
-    assert opfit.generate(tmp_path / "out", TOKENS[:9], max_tokens=3).tokens == greedy(original, TOKENS[:9], 3)
+    assert opfit.generate(tmp_path / "out", TOKENS[:9], max_tokens=3).tokens == greedy(
+        original, TOKENS[:9], 3
+    )
 
 
 def test_a_merged_decoder_without_a_context_is_told_its_switch(tmp_path):
@@ -124,7 +128,9 @@ def test_cross_attention_is_prepared_once(tmp_path):
         logits, present, "present.encoder" = If(use_cache_branch) <
             then_branch = later () => (float[] out, float[] own, float[] cross) {{ {later} }},
             else_branch = first () => (float[] out, float[] own, float[] cross) {{ {first} }}> }}"""
-    original = model(text.replace("float[] ", ""), table=normal(27, 8), w=normal(8, 8), head=normal(8, 27))
+    original = model(
+        text.replace("float[] ", ""), table=normal(27, 8), w=normal(8, 8), head=normal(8, 27)
+    )
     result = opfit.fit(original, "spacemit", tmp_path / "out", context=CONTEXT)
     assert list(result.variants) == ["prepare", "decode"] and result.verification.sqnr > 90
     answers = {
@@ -142,7 +148,9 @@ def quantized(tmp_path_factory):
     (path / "tokenizer.json").write_text(tokenizer_json())
     (path / "text.txt").write_text(lines(12))
     options = {"tokenizer": path / "tokenizer.json", "calibration": path / "text.txt"}
-    return path / "out", fitted(decoder_model(), "snpe-htp", path / "out", precision="a16", **options)
+    return path / "out", fitted(
+        decoder_model(), "snpe-htp", path / "out", precision="a16", **options
+    )
 
 
 def test_steps_give_only_new_rows_and_the_last_logits(quantized):

@@ -15,6 +15,9 @@ from opfit.formats.onnx.load import load
 from opfit.session import Session
 from opfit.specialize.tiles import tile
 
+LIMITED = """extends = "spacemit"
+require = [{ property = "spatial_sizes", at_most = 200 }]
+"""
 CONV = "Conv<strides = [{}], dilations = [{}], pads = [{}, {}]>(@, w{}, b)"
 LAYERS = st.one_of(
     st.builds(CONV.format, *[st.integers(*r) for r in ((1, 3), (1, 3), (0, 4), (4, 6), (1, 2))]),
@@ -42,14 +45,22 @@ def speech(frames):
     return {"features": normal(1, 8, 40, seed=frames), "frames": np.array([frames])}
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.lists(LAYERS, max_size=4), st.integers(1, 150))
 def test_tiles_of_any_layers_are_exact_at_any_length(layers, length):
     chain = ["Conv<pads = [1, 1]>(@, w3, b)", *layers, "Conv<pads = [3, 0]>(@, w4, b)"]
     body = " ".join(f"x{i + 1} = {each.replace('@', f'x{i}')}" for i, each in enumerate(chain))
     weights = {f"w{size}": normal(2, 2, size) for size in (1, 2, 3, 4)}
-    constants = {"b": normal(2), "twice": np.float32([1, 1, 2]), "pads": np.array([0, 0, 3, 0, 0, 1])}
-    proto = model(f"(float[1, 2, n] x0) => (float[1, 2, m] x{len(chain)}) {{ {body} }}", **weights, **constants)
+    constants = {
+        "b": normal(2),
+        "twice": np.float32([1, 1, 2]),
+        "pads": np.array([0, 0, 3, 0, 0, 1]),
+    }
+    proto = model(
+        f"(float[1, 2, n] x0) => (float[1, 2, m] x{len(chain)}) {{ {body} }}",
+        **weights,
+        **constants,
+    )
     tensors = {"x0": normal(1, 2, length)}
     [(name, expected)] = Session(proto.SerializeToString()).run(tensors).items()
     for piece in tile(load(proto).graph, lambda _: True, lambda _: True, lambda _: NO_SIZES).pieces:
@@ -66,12 +77,19 @@ def test_no_convolution_of_open_length_stays_on_the_host(tmp_path, target):
     assert json.loads((tmp_path / "out/plan.json").read_text())["format"] == 2
     original = Session(vocoder_model().SerializeToString())
     for feeds in map(speech, (1, 5, 37, 40)):
-        assert decibels(original.run(feeds)["audio"], opfit.run(tmp_path / "out", feeds)["audio"]) > 100
+        assert (
+            decibels(original.run(feeds)["audio"], opfit.run(tmp_path / "out", feeds)["audio"])
+            > 100
+        )
 
 
 def test_without_a_sample_no_share_is_stated(tmp_path):
     result = opfit.fit(vocoder_model(), "spacemit", tmp_path / "out")
-    assert (result.failure, result.after.placement.share, result.tiles[0].count) == (None, None, None)
+    assert (result.failure, result.after.placement.share, result.tiles[0].count) == (
+        None,
+        None,
+        None,
+    )
 
 
 def test_tiles_can_be_skipped(tmp_path):

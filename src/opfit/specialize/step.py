@@ -41,11 +41,14 @@ def new_rows(cache: PlanCache) -> PlanCache:
 
 def static_step(decoder: Decoder, length: int, context: int, others: Mapping[str, Value]) -> Step:
     """`length` tokens after at most `context - length` others. It gives the logits of them all."""
+    require_static({cache.input: decoder.cache_input(cache, 1) for cache in decoder.caches})
+    require_static(others)
     try:
         graph = _step(decoder, length, context - length, others)
-    except (ShapeError, Declined) as error:
+    except (ShapeError, Declined, OpfitError) as error:
+        why = error.cause.rstrip(".") if isinstance(error, OpfitError) else error
         raise OpfitError(
-            f"The decoder cannot take {length} of {context} tokens in one step: {error}.",
+            f"The decoder cannot take {length} of {context} tokens in one step: {why}.",
             "Give a --context that the model was trained for, or try --prefill 1.",
         ) from None
     graph, names, results = on_host(graph)
@@ -109,7 +112,6 @@ def _sized(
     given = {decoder.tokens: Value(inputs[decoder.tokens].dtype, (1, length), decoder.tokens)}
     given |= {cache.input: decoder.cache_input(cache, past) for cache in decoder.caches}
     given |= {name: value.twin(name) for name, value in others.items()}
-    require_static(given)
     given |= {name: Value.of(data, name) for name, data in decoder.counts(past, length).items()}
     return specialize(decoder.graph.nodes, {inputs[name]: x for name, x in given.items()})
 

@@ -41,7 +41,7 @@ class Tiled(NamedTuple):
 def tile(
     graph: Graph, takes: Takes, may_tile: Callable[[Node], bool], measure: Callable[[Graph], Sizes]
 ) -> Tiled | None:
-    """None if there is nothing to tile. `measure` gives the sizes of a real run, if there is one."""
+    """None if there is nothing to tile. `measure` gives the sizes of a real run, if any."""
     if any(node.op in CONVOLUTIONS and not node.static for node in graph.nodes):
         graph = without_shape_reads(graph)
     regions = find_regions(graph, takes, may_tile)
