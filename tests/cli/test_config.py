@@ -16,7 +16,7 @@ from opfit.cli.parser import build_parser
 
 def options_from(text, line="fit m.onnx -t sima"):
     Path("team").mkdir(exist_ok=True)
-    Path("team/a.toml").write_text(text, "utf-8")
+    Path("team/a.toml").write_bytes(text.encode())
     return build_parser().parse([*line.split(), "--config", "team/a.toml"])
 
 

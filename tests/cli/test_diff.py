@@ -35,7 +35,7 @@ def test_placement_estimate_and_options_are_compared(fits):
     assert found["to_host"] == {"b": "Kept on the host by --host b."}
     assert fits("diff far/new old --format json").json["from_host"] == ["b"]
     assert "| stages | 1 | 3 | **+2, worse** |" in fits("diff old far/new --format markdown").out
-    assert fits("diff old old/result.json").out.startswith("old to old/result.json: no change")
+    assert "result.json: no change" in fits("diff old old/result.json").out
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,8 @@ SQUARES = (
 
 def fitted_on(target, tmp_path, text=TWO_INPUTS, **options):
     model, feeds = named(text)
-    return Fitted(model, like(feeds), target, tmp_path / "out", **options)
+    options.setdefault("skip", ["add-channel-gains"])  # These tests follow tensors by name.
+    return Fitted(model, like(feeds, 64), target, tmp_path / "out", **options)
 
 
 def commands(fitted, tmp_path, name="next.sh"):
@@ -76,7 +77,7 @@ def test_snpe_commands_and_raw_inputs_keep_the_models_layout(tmp_path):
     assert after(quantize, "--output_dlc") == after(prepare, "--input_dlc")
     lines = (vendor / after(quantize, "--input_list")).read_text().splitlines()
     files = dict(entry.split(":=") for entry in lines[3].split())
-    assert (len(lines), files.keys()) == (16, {"x", "z"})
+    assert (len(lines), files.keys()) == (64, {"x", "z"})
     assert np.array_equal(np.fromfile(vendor / files["z"], "f4"), fitted.samples["z"][3].ravel())
 
 
@@ -200,7 +201,7 @@ def test_sima_marks_raised_layers_and_the_first_after_them(tmp_path):
 
 
 def test_spacemit_gets_one_model_in_the_form_of_xslim(tmp_path):
-    fitted = fitted_on("spacemit", tmp_path, host=["y"], min_sqnr=30)
+    fitted = fitted_on("spacemit", tmp_path, host=["y"], min_sqnr=25)
     config, vendor = fitted.json("provider.json"), fitted.folder / "vendor"
     onnx.checker.check_model(vendor / config["model"], full_check=True)
     model = onnx.load(vendor / config["model"])

@@ -16,9 +16,9 @@ from opfit.report.units import duration
 
 MODEL = """x[1,4,8,8] #w[4,4,1,1] |
     stem = Conv(x, w) swish = HardSwish(stem) squash = Sigmoid(swish) head = Conv(squash, w)"""
-# No rewrite cures Det, and the Relu after it has no work that would pay for a stage.
+# No rewrite cures Inverse, and the Relu after it has no work that would pay for a stage.
 HOSTED = """x[1,4,8,8] #w[4,4,1,1] |
-    stem = Conv(x, w) swish = HardSwish(stem) det = Det(swish) last = Relu(det)"""
+    stem = Conv(x, w) swish = HardSwish(stem) det = com.microsoft.Inverse(swish) last = Relu(det)"""
 SAMPLES = {"image": np.random.default_rng(0).random((16, 1, 3, 32, 32), np.float32)}
 AUDIT = Path(__file__).with_name("audit.js").read_text("utf-8")
 
@@ -79,7 +79,7 @@ def test_each_host_node_says_why_and_what_was_tried(show, hosted):
     page.click("#hosted summary:has-text('Relu')")
     assert texts(page, "#inspector h3 .badge") == ["on the host"]
     assert (chosen(page), page.inner_text(".note.host p")) == ("last", reasons["last"])
-    page.click("#hosted summary:has-text('Det')")
+    page.click("#hosted summary:has-text('Inverse')")
     assert page.inner_text(".broken h4") == reasons["det"]
     explained = opfit.check(example(HOSTED)[0], "rml-directml", explain="det").explanation
     lines = [f"{a.rewrite}: {a.outcome}, {a.detail}" for a in explained.attempts]
@@ -90,7 +90,7 @@ def test_a_check_gives_host_reasons_too(show):
     page = show(opfit.check(example(HOSTED)[0], "rml-directml"))
     page.click("#hosted summary:has-text('Relu')")
     assert "host" in page.inner_text(".note.host p")
-    page.click("#findings .row:has-text('Det')")
+    page.click("#findings summary:has-text('Inverse')")
     assert page.inner_text(".cure p").startswith("None known")
 
 
@@ -210,14 +210,14 @@ def test_a_choice_shows_in_view(show, compared, width):
 
 
 def test_every_long_list_opens(show):
-    readers = " ".join(f"y{index} = Det(hub)" for index in range(9))
+    readers = " ".join(f"y{index} = com.microsoft.Inverse(hub)" for index in range(9))
     page = show(opfit.check(example(f"x[1,4,2,2] | hub = Relu(x) {readers}")[0], "sima"))
     open_everything(page)
     assert len(texts(page, "#findings .row")) == 9
     page.click(".flow .node:has-text('hub')")
     page.click(".flow .node:has-text('7 more')")
     open_everything(page)
-    assert len(texts(page, ".flow .node:has-text('Det')")) == 9
+    assert len(texts(page, ".flow .node:has-text('Inverse')")) == 9
     assert not re.search(r"\d more", page.inner_text("body"))
 
 

@@ -101,4 +101,4 @@ def _setting(each: Comparison) -> tuple[str, Text]:
         else Span(" ".join(w[:end] for w in str(value).split(" ")), "name")
         for value in (each.old, each.new)
     )
-    return each.name, [new] if each.trend == "same" else [old, " to ", new]
+    return each.name, [new] if each.trend == "same" else [old, " -> ", new]

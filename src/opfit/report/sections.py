@@ -16,8 +16,8 @@ from opfit.results.fit import FitResult
 
 _ERRORS = (
     "Own is a layer's signal to noise when it is given exact inputs: what its own rounding costs. "
-    "Accumulated adds the error of every layer before it. Higher is better. A poor own figure "
-    "matters only as far as its error reaches the outputs."
+    "Accumulated adds the error of every layer before it. The error share is how much of the "
+    "outputs' error comes from the layer, which is what counts."
 )
 
 
@@ -125,7 +125,7 @@ def _time(subject: Subject) -> Iterator[Html]:
         why = "some sizes are open" if checks[-1].placement.estimated else "this target has no chip"
         yield tag("p.empty", f"There is no estimate: {why}.")
         return
-    yield timing.engine_bars(SIDES if len(checks) > 1 else [subject.label], checks)
+    yield timing.engine_bars(SIDES if len(checks) > 1 else ["In all"], checks)
     basis = f"Estimated for {estimate.device}, {trust(estimate)}. It needs {memory(estimate)}."
     yield tag("p.hint", basis)
 

@@ -26,6 +26,7 @@ const grouped = (number) => number.toLocaleString("en", { maximumFractionDigits:
 const counted = (count, noun) => `${grouped(count)} ${noun}${count === 1 ? "" : "s"}`;
 const badge = (verdict) => h("span", { class: `badge ${verdict}` }, verdict);
 const nameByItsEnd = (name) => h("code", { class: "tail" }, h("bdi", { dir: "ltr" }, name));
+const breakable = (name) => h("code", {}, name.split(/(?<=\/)/).map((part) => [part, h("wbr")]));
 const section = (id) => byId(id).closest("section");
 const sum = (items, of) => items.reduce((total, item) => total + of(item), 0);
 const greatest = (items, of) => items.reduce((a, b) => (of(b) > of(a) ? b : a), items[0]);

@@ -25,8 +25,8 @@ function findingList(view) {
 }
 
 /** It counts each node once, by its own verdict, as the headline does. */
-function verdictFilter({ verdicts }, only) {
-  const option = (verdict, label) =>
+function verdictFilter({ verdicts, subject, label }, only) {
+  const option = (verdict, text) =>
     h(
       "label",
       {},
@@ -37,11 +37,12 @@ function verdictFilter({ verdicts }, only) {
         checked: verdict === only ? "" : null,
         change: () => go({ only: verdict }),
       }),
-      label,
+      text,
     );
   const flagged = Object.entries(verdicts).filter(([verdict]) => verdict !== "ok");
   const options = flagged.map(([verdict, count]) => option(verdict, `${grouped(count)} ${verdict}`));
-  return h("div", { class: "filter", role: "radiogroup", "aria-label": "Show" }, "Show", option(null, "all"), options);
+  const title = subject.views.length > 1 ? `${label}, show` : "Show";
+  return h("div", { class: "filter", role: "radiogroup", "aria-label": title }, title, option(null, "all"), options);
 }
 
 function causeGroup(breaches, open) {
@@ -81,7 +82,8 @@ function hostList(view) {
     .map(([reason, entries]) => ({ reason, entries, macs: sum(entries, ({ node }) => node.macs) }))
     .sort((a, b) => b.macs - a.macs || b.entries.length - a.entries.length);
   const listed = ({ reason, entries, macs }) => {
-    const aside = view.is_counted && macs && h("b", { class: "fate caution" }, `${percent(macs / whole)} of the work`);
+    const work = `${percent(macs / whole)} of the work`;
+    const aside = view.is_counted && macs && h("b", { class: "fate caution" }, work);
     const summary = { head: h("b", {}, reason), text: operatorsOf(entries), aside };
     return group(summary, entries, groups.length === 1);
   };

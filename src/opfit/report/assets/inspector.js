@@ -7,6 +7,7 @@ const ATTEMPTS_PER_PAGE = 8;
 function inspector(node) {
   const placed = node.inside ?? node;
   const isHosted = placed.device === "host";
+  const isPast = node.view !== node.view.subject.final;
   // On the host, a rule that would only slow the accelerator is beside the point.
   const isMoot = ({ verdict }) => isHosted && !isObstacle(verdict);
   const moot = node.breaches.filter(({ cause }) => isMoot(cause));
@@ -16,15 +17,16 @@ function inspector(node) {
       "h3",
       {},
       node.op,
-      isHosted && h("span", { class: "badge host" }, "on the host"),
+      isHosted && !isPast && h("span", { class: "badge host" }, "on the host"),
       !isMoot(node) && badge(node.verdict),
+      isPast && h("span", { class: "hint" }, "as given"),
       close,
     ),
     h("code", { class: "full-name" }, node.name),
-    isHosted && note("host", "Why it is on the host", h("p", {}, hostReason(node))),
+    isHosted && note("host", `Why it ${isPast ? "was" : "is"} on the host`, h("p", {}, hostReason(node))),
     node.layer && layerNote(node.layer),
     node.breaches.filter((breach) => !moot.includes(breach)).map(brokenRule),
-    cure(node),
+    isPast ? lineage(node) : cure(node),
     attempts(placed),
     moot.length && h("details", {}, h("summary", {}, "If it ran on the accelerator"), moot.map(brokenRule)),
     facts({
@@ -36,7 +38,7 @@ function inspector(node) {
       Tensors: node.signature && h("code", {}, node.signature),
     }),
     neighbourhood(placed),
-    !node.inside && lineage(node),
+    !isPast && lineage(node),
   ];
 }
 
@@ -51,6 +53,7 @@ function note(paint, title, ...content) {
 }
 
 function layerNote(layer) {
+  const line = (name) => h("div", {}, breakable(name));
   return note(
     "own",
     ["Layer ", h("code", {}, layer.name)],
@@ -60,7 +63,7 @@ function layerNote(layer) {
       Accumulated: [h("b", {}, decibels(layer.accumulated)), ", with all before it"],
       Share: layer.share !== null && `${percent(layer.share)} of the outputs' error`,
       "To blame": layer.blame,
-      "Made of": layer.nodes.length > 1 && paged(layer.nodes, MAX_NEIGHBOURS, nameByItsEnd),
+      "Made of": layer.nodes.length > 1 && paged(layer.nodes, MAX_NEIGHBOURS, line),
     }),
   );
 }
@@ -95,8 +98,7 @@ function attempts({ name, view }) {
 }
 
 function card(node) {
-  const paint = node.device === "host" && !isObstacle(node.verdict) ? "host" : node.verdict;
-  const attributes = { class: `node ${paint}`, title: node.name, ...opening(node) };
+  const attributes = { class: `node ${standingOf(node)}`, title: node.name, ...opening(node) };
   return h("button", attributes, h("b", {}, node.op), nameByItsEnd(node.name));
 }
 
@@ -134,7 +136,7 @@ function flow(rows) {
 
 function lineage(node) {
   const relatives = relativesOf(node);
-  if (!relatives) return null;
+  if (!relatives || node.inside) return null;
   const isFitted = node.view.side > 0;
   const made = isFitted ? [node] : relatives;
   const cures = isFitted ? [] : (node.view.cures.get(node.name) ?? []);

@@ -1,13 +1,13 @@
 // The quantized layers: a plot in the order that they run, and a table of those that hurt most.
 
-const PLOT = { height: 240, left: 52, top: 12, bottom: 28 };
+const PLOT = { height: 240, left: 56, top: 12, bottom: 28 };
 const CEILING_DB = 90;
 const EXACT_DB = 300;
 const MAX_DOTS = 600;
 
 // JSON has no infinity: a layer without error may come as null.
 const decibels = (sqnr) => ((sqnr ?? EXACT_DB) >= EXACT_DB ? "exact" : `${sqnr.toFixed(1)} dB`);
-const precisionOf = (layer) => [layer.precision, layer.promoted && [" ", h("span", { class: "badge promoted" }, "promoted")]];
+const precisionOf = (layer) => [layer.precision, layer.promoted && [" ", badge("promoted")]];
 
 /** By the share of the error where that was measured, and else by each layer's own. */
 const harm = (layer) => (layer.share === null ? -(layer.own ?? EXACT_DB) - EXACT_DB : layer.share);
@@ -21,7 +21,7 @@ function layerTable({ layers }) {
   });
   const most = greatest(layers, harm).share;
   const share = most && {
-    title: "Share of the error",
+    title: "Error share",
     class: "measured",
     down: true,
     value: harm,
@@ -57,6 +57,7 @@ function errorPlot({ layers, floor }, width) {
 
   const spacing = 10 * Math.ceil((high - low) / 60);
   const ticks = Array.from({ length: (high - low) / spacing + 1 }, (_, i) => low + i * spacing);
+  const label = (tick) => `${tick}${tick === CEILING_DB ? "+" : ""} dB`;
   const promoted = ({ promoted }, i) =>
     promoted && h("rect", { class: "promoted", x: x(i - 0.5), y: top, width: step, height: y(low) - top });
   const dot = (layer, kind, r) => h("circle", { class: kind, cx: x(layer.order), cy: y(level(layer.own)), r });
@@ -95,10 +96,12 @@ function errorPlot({ layers, floor }, width) {
       }),
     },
     layers.map(promoted),
-    ticks.map((tick) => [rule(tick, "grid"), h("text", { x: 0, y: y(tick) + 4 }, `${tick} dB`)]),
+    ticks.map((tick) => [rule(tick, "grid"), h("text", { x: 0, y: y(tick) + 4 }, label(tick))]),
     floor !== null && rule(floor, "floor"),
     h("path", { class: "accumulated", d: trace("accumulated") }),
-    layers.length > MAX_DOTS ? h("path", { class: "own", d: trace("own") }) : layers.map((l) => dot(l, "own", 3)),
+    layers.length > MAX_DOTS
+      ? h("path", { class: "own", d: trace("own") })
+      : layers.map((layer) => dot(layer, "own", 3)),
     ring,
     h("text", { x: left, y: height - 6 }, "first layer"),
     h("text", { x: width, y: height - 6, "text-anchor": "end" }, `layer ${grouped(layers.length)}`),

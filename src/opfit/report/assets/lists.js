@@ -57,5 +57,5 @@ const NAME_COLUMN = {
   title: "Layer",
   class: "name",
   value: (row) => row.name,
-  cell: (row) => h("button", { title: row.name }, nameByItsEnd(row.name)),
+  cell: (row) => h("button", {}, breakable(row.name)),
 };

@@ -3,6 +3,7 @@
 const MAX_COLUMNS = 400;
 const FEWEST_NODES = 4;
 const LANES = { load: [0, 48], stage: [52, 20], engine: [76, 12], verdict: [92, 16] };
+const LOADS = { time: "time", macs: "work" };
 const MAP_HEIGHT = 108;
 
 function modelMap(view) {
@@ -20,7 +21,7 @@ function modelMap(view) {
   const columnAt = (event) => columns[Math.floor(across(area, event) * columns.length)];
   const percentAt = (position) => (100 * (position - first)) / (end - first);
   const isInView = ({ position }) => position >= first && position < end;
-  const markedNodes = () => (chosen?.view === view ? [chosen.inside ?? chosen] : ((chosen && relativesOf(chosen)) ?? []));
+  const markedNodes = () => (chosen.view === view ? [chosen.inside ?? chosen] : relativesOf(chosen));
 
   /** As many nodes as asked for and as there are, from as near to `start` as they can be. */
   function bounded(start, count) {
@@ -137,6 +138,7 @@ function modelMap(view) {
     }
     const marked = markedNodes();
     const places = new Set(marked.filter(isInView).map((node) => percentAt(node.position + 0.5).toFixed(1)));
+    marks.classList.toggle("chosen", chosen.view === view);
     fill(marks, [...places].map((place) => h("i", { style: `left:${place}%` })));
     // Not `disabled`, which would take the keyboard's focus away.
     for (const [button, isUseful] of controls) button.setAttribute("aria-disabled", !isUseful());
@@ -146,7 +148,7 @@ function modelMap(view) {
   }
 
   const laneName = ([name, [top, height]]) =>
-    h("span", { style: `top:${top}px;line-height:${height}px` }, name === "load" ? { time: "time", macs: "work" }[load] : name);
+    h("span", { style: `top:${top}px;line-height:${height}px` }, name === "load" ? LOADS[load] : name);
   const zooming = h("span", { class: "zoom" }, controls.map(([button]) => button));
   const element = h(
     "figure",
@@ -209,7 +211,7 @@ function stageRuns(nodes) {
 
 function columnTip({ from, to }, node) {
   return [
-    h("div", {}, h("b", {}, node.op), " ", (node.device !== "host" || isObstacle(node.verdict)) && badge(node.verdict)),
+    h("div", {}, h("b", {}, node.op), " ", badge(standingOf(node))),
     h("code", {}, node.name),
     h("div", {}, `Stage ${node.stage}, ${node.engine}`, node.time && `, ${duration(node.time)}`),
     h("div", {}, node.host_reason),

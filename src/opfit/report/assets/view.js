@@ -78,6 +78,7 @@ function relativesOf(node) {
 
 const severity = (verdict) => WORST_FIRST.length - WORST_FIRST.indexOf(verdict);
 const isObstacle = (verdict) => verdict === "unsupported" || verdict === "wrong";
+const standingOf = ({ device, verdict }) => (device === "host" && !isObstacle(verdict) ? "host" : verdict);
 
 function collect(lists, key, item) {
   if (lists.has(key)) lists.get(key).push(item);
