@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST := build/lowest/bin
 
-.PHONY: demo test lock
+.PHONY: demo test test-lowest lock
 
 demo: $(BIN)/opfit
 	mkdir -p build
@@ -14,6 +15,17 @@ test: $(BIN)/opfit
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n auto
+
+# The paths that every model takes. The other tests include opsets and kernels that these versions lack.
+test-lowest: $(LOWEST)/opfit
+	$(LOWEST)/pytest -q -n auto tests/cli tests/check/test_check.py tests/folder tests/legalize \
+		tests/evaluate tests/quantize tests/handoff/test_vendors.py \
+		-k "not published_schemas and not rounding_is_that_of_onnxruntime"
+
+$(LOWEST)/opfit: pyproject.toml requirements-lowest.txt
+	$(PYTHON) -m venv build/lowest
+	$(LOWEST)/pip install -q -r requirements-lowest.txt -e . hypothesis jsonschema pytest pytest-xdist
+	touch $@
 
 $(BIN)/opfit: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
