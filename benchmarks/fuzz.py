@@ -26,7 +26,7 @@ from opfit.api.check import check
 from opfit.api.fit import fit
 from opfit.errors import OpfitError
 from opfit.formats.onnx.load import declared_inputs
-from opfit.formats.onnx.source import open_model
+from opfit.formats.onnx.source import is_tflite, open_model
 from opfit.targets.catalog import builtin_names, load_target
 
 FINE = ("refused", "fitted", "not fitted")
@@ -70,8 +70,18 @@ def isolated(seconds: float, gigabytes: float, *arguments) -> str:
         process.join()
 
 
+def mutant(model: Path, draw: random.Random) -> bytes:
+    if not is_tflite(model):
+        return mutated(open_model(model).proto, draw)
+    import tflite_mutations  # Late: it needs LiteRT.
+
+    return tflite_mutations.mutated(model.read_bytes(), draw)
+
+
 def pinned_shapes(path: Path) -> dict[str, list[int]]:
     """A size for each open dimension: 1 on the first axis."""
+    if is_tflite(path):
+        return {}
     return {
         name: [
             dim if isinstance(dim, int) else _OPEN_SIZE if axis else 1
@@ -84,14 +94,14 @@ def pinned_shapes(path: Path) -> dict[str, list[int]]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("folder", type=Path, help="searched for .onnx files")
+    parser.add_argument("folder", type=Path, help="searched for .onnx and .tflite files")
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0, help="of the first mutant")
     parser.add_argument("--seconds", type=float, default=120, help="for each mutant")
     parser.add_argument("--gigabytes", type=float, default=2)
     parser.add_argument("--keep", type=Path, help="a folder for the first mutant of each fault")
     options = parser.parse_args()
-    models = sorted(options.folder.rglob("*.onnx"))
+    models = sorted(x for x in options.folder.rglob("*") if x.suffix in (".onnx", ".tflite"))
     for name in builtin_names():  # Loaded once here, not again in each child.
         load_target(name)
     outcomes: Counter[str] = Counter()
@@ -102,8 +112,8 @@ def main() -> int:
             # The mutant is the graph alone. It refers to its weights in the files beside it.
             for file in model.parent.glob(f"{model.name}*"):
                 shutil.copy(file, scratch)
-            path = Path(scratch, "mutant.onnx")
-            path.write_bytes(mutated(open_model(model).proto, draw))
+            path = Path(scratch, f"mutant{model.suffix}")
+            path.write_bytes(mutant(model, draw))
             limits = options.seconds, options.gigabytes
             outcome = isolated(*limits, path, target, pinned_shapes(model))
             outcomes[outcome] += 1

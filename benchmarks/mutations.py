@@ -7,9 +7,9 @@ import random
 import numpy as np
 import onnx
 
-_NUMBERS = (0, 1, 2, 3, 7, -1, -2, -100, 1000, 2**20, 2**31, 2**40, 2**63 - 1, -(2**63))
-_FLOATS = (0.0, -1.0, 0.5, 1e-30, 1e30, float("inf"), float("nan"))
-_NAMES = ("", "a b", "../x", "</script>", "\x1b[2J", "naïve:0", "x" * 300, "\0")
+NUMBERS = (0, 1, 2, 3, 7, -1, -2, -100, 1000, 2**20, 2**31, 2**40, 2**63 - 1, -(2**63))
+FLOATS = (0.0, -1.0, 0.5, 1e-30, 1e30, float("inf"), float("nan"))
+NAMES = ("", "a b", "../x", "</script>", "\x1b[2J", "naïve:0", "x" * 300, "\0")
 _OPERATORS = sorted({s.name for s in onnx.defs.get_all_schemas() if not s.domain})
 _MAX_EDITED = 64
 
@@ -19,7 +19,7 @@ def mutated(original: onnx.ModelProto, draw: random.Random) -> bytes:
     model = onnx.ModelProto()
     model.CopyFrom(original)
     if draw.random() < 0.25:
-        return _damaged_bytes(model.SerializeToString(), draw)
+        return damaged_bytes(model.SerializeToString(), draw)
     graphs = [model.graph]
     for graph in graphs:
         graphs += (a.g for node in graph.node for a in node.attribute if a.HasField("g"))
@@ -33,7 +33,7 @@ def mutated(original: onnx.ModelProto, draw: random.Random) -> bytes:
     return model.SerializeToString()
 
 
-def _damaged_bytes(whole: bytes, draw: random.Random) -> bytes:
+def damaged_bytes(whole: bytes, draw: random.Random) -> bytes:
     data = bytearray(whole)
     for _ in range(draw.randint(1, 3)):
         data[draw.randrange(len(data))] = draw.randrange(256)
@@ -51,7 +51,7 @@ def _node(graph: onnx.GraphProto, draw: random.Random) -> None:
         case 1:
             node.domain = draw.choice(("acme", "com.microsoft", "ai.onnx.ml"))
         case 2:
-            node.name = draw.choice(_NAMES)
+            node.name = draw.choice(NAMES)
         case 3:
             graph.node.remove(node)
         case 4:
@@ -75,10 +75,10 @@ def _attribute(graph: onnx.GraphProto, draw: random.Random) -> None:
         case 2:
             attribute.ints[:] = draw.choice(([], attribute.ints[1:], [*attribute.ints, 1]))
         case _ if attribute.ints:
-            attribute.ints[draw.randrange(len(attribute.ints))] = draw.choice(_NUMBERS)
+            attribute.ints[draw.randrange(len(attribute.ints))] = draw.choice(NUMBERS)
         case _:
-            attribute.i, attribute.f = draw.choice(_NUMBERS), draw.choice(_FLOATS)
-            attribute.s = draw.choice(_NAMES).encode()
+            attribute.i, attribute.f = draw.choice(NUMBERS), draw.choice(FLOATS)
+            attribute.s = draw.choice(NAMES).encode()
 
 
 def _constant(graph: onnx.GraphProto, draw: random.Random) -> None:
@@ -95,7 +95,7 @@ def _constant(graph: onnx.GraphProto, draw: random.Random) -> None:
         case 1:
             tensor.dims[:] = _resized(list(tensor.dims), draw)
         case _ if tensor.external_data:
-            draw.choice(tensor.external_data).value = str(draw.choice(_NUMBERS + _NAMES))
+            draw.choice(tensor.external_data).value = str(draw.choice(NUMBERS + NAMES))
         case _:
             _change_a_number(tensor, draw)
 
@@ -106,7 +106,7 @@ def _change_a_number(tensor: onnx.TensorProto, draw: random.Random) -> None:
     except (KeyError, TypeError, ValueError):  # An earlier change broke it.
         return
     if 0 < data.size <= _MAX_EDITED and data.dtype.kind in "fi":
-        number = np.array(draw.choice(_FLOATS if data.dtype.kind == "f" else _NUMBERS))
+        number = np.array(draw.choice(FLOATS if data.dtype.kind == "f" else NUMBERS))
         with np.errstate(all="ignore"):
             data.flat[draw.randrange(data.size)] = number.astype(data.dtype)
         tensor.CopyFrom(onnx.numpy_helper.from_array(data, tensor.name))
@@ -125,7 +125,7 @@ def _declaration(graph: onnx.GraphProto, draw: random.Random) -> None:
         case 2:
             entries.append(entry)
         case 3:
-            entry.name = draw.choice(_NAMES)
+            entry.name = draw.choice(NAMES)
         case _:
             shape = entry.type.tensor_type.shape
             sizes = _resized([dim.dim_value for dim in shape.dim], draw)
@@ -136,5 +136,5 @@ def _declaration(graph: onnx.GraphProto, draw: random.Random) -> None:
 
 def _resized(sizes: list[int], draw: random.Random) -> list[int]:
     place = draw.randint(0, len(sizes))
-    inserted = draw.choice(([], [1], [draw.choice(_NUMBERS)], [draw.choice(_NUMBERS)]))
+    inserted = draw.choice(([], [1], [draw.choice(NUMBERS)], [draw.choice(NUMBERS)]))
     return sizes[:place] + inserted + sizes[place + draw.choice((0, 1, 1)) :]
