@@ -9,7 +9,9 @@ A target's cell has the worst output against LiteRT. Times are the least process
 from __future__ import annotations
 
 import argparse
+import os
 import resource
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -55,14 +57,18 @@ def handed_on(path: Path, handed: Path, graph: Graph) -> str:
     return "equal" if all(all(map(np.array_equal, *run)) for run in runs) else "differs"
 
 
-def seconds(path: Path) -> float:
+def seconds(path: Path, bytecode: Path) -> float:
+    """Bytecode is kept, as it is for an installed package."""
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(bytecode)}
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    subprocess.run([sys.executable, "-m", "opfit", "check", path], capture_output=True, check=False)
+    subprocess.run([sys.executable, "-m", "opfit", "check", path], capture_output=True, env=env)
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
 def row(path: Path, targets: list[str], repeats: int, scratch: Path) -> list[str]:
+    bytecode, scratch = scratch / "bytecode", scratch / "work"
+    shutil.rmtree(scratch, ignore_errors=True)
     graph, cells, transposes, handed = load_pinned(path).graph, [], 0, "-"
     for target in targets:
         result = opfit.fit(path, target, folder := scratch / target)
@@ -72,7 +78,9 @@ def row(path: Path, targets: list[str], repeats: int, scratch: Path) -> list[str
         for file in folder.glob("vendor/*/model.tflite"):
             handed = handed_on(path, file, graph)
     save(graph, twin := scratch / "model.onnx", lowest_opset(graph))
-    times = np.min([[seconds(path), seconds(twin)] for _ in range(repeats)], axis=0)
+    times = np.min(
+        [[seconds(path, bytecode), seconds(twin, bytecode)] for _ in range(repeats)], axis=0
+    )
     return [path.stem, *cells, str(transposes), handed, *(f"{each:.2f} s" for each in times)]
 
 
@@ -85,11 +93,11 @@ def main() -> None:
     targets = options.target or list(TARGETS)
     head = ["model", *targets, "inner Transposes", "TFLite for the vendor", "`check`", "as ONNX"]
     print(f"| {' | '.join(head)} |\n|{'---|' * len(head)}")
-    for path in (file for folder in options.folders for file in sorted(folder.glob("*.tflite"))):
-        with tempfile.TemporaryDirectory() as scratch:
-            print(
-                f"| {' | '.join(row(path, targets, options.repeats, Path(scratch)))} |", flush=True
-            )
+    paths = [file for folder in options.folders for file in sorted(folder.glob("*.tflite"))]
+    with tempfile.TemporaryDirectory() as scratch:
+        for path in paths:
+            cells = row(path, targets, options.repeats, Path(scratch))
+            print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

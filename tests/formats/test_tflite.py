@@ -19,6 +19,7 @@ from opfit import OpfitError
 from opfit.api.check import load_pinned
 from opfit.formats.tflite import schema as own_schema
 from opfit.formats.tflite.importer import CONVERTERS
+from opfit.formats.tflite.operators import register
 from opfit.formats.tflite.source import read_file
 from opfit.runtime import litert
 from opfit.runtime.litert_process import LiteRtProcess
@@ -54,6 +55,7 @@ def test_the_schema_is_the_published_one():
     names = [name for name in vars(schema.BuiltinOperator) if name.isupper()]
     assert [getattr(schema.BuiltinOperator, name) for name in names] == [*range(len(names))]
     assert names[: len(own_schema.OPERATORS)] == own_schema.OPERATORS
+    register(set(names))
     assert all(op in names or not op.isupper() for op in CONVERTERS)
     for code, dtype in enumerate(own_schema.TYPES):
         assert (

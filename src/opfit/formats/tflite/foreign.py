@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -49,8 +50,9 @@ def _plain(entry: Any, most: int) -> Any:
     if not (entry.IsTypedVector or entry.IsVector) or entry.IsMap:
         return None
     items = entry.AsTypedVector if entry.IsTypedVector else entry.AsVector
-    is_flat = len(items) <= most and all(item.IsInt or item.IsFloat for item in items)
-    return tuple(item.Value for item in items) if is_flat else None
+    listed = list(itertools.islice(items, most))
+    is_flat = all(item.IsInt or item.IsFloat for item in listed)
+    return tuple(item.Value for item in listed) if is_flat else None
 
 
 def _dims(op: Operator, y: Tensor, first: Value | None) -> list[Dim]:

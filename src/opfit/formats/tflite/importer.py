@@ -9,26 +9,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
+
+from msgspec import Struct, field
 
 from opfit.errors import OpfitError
 from opfit.formats.onnx.reader import require_node_count
 from opfit.formats.onnx.subgraphs import BadNode
 from opfit.formats.onnx.validity import require_sense
 from opfit.formats.tflite.foreign import foreign_node
-from opfit.formats.tflite.layout import Order, channels_first, inverse, stored_order
+from opfit.formats.tflite.layout import Order, channels_first, inverse, stored_order, transposing
 from opfit.formats.tflite.source import Operator, Subgraph, Tensor, TfliteSource
 from opfit.formats.tflite.state import Variables
 from opfit.formats.tflite.weights import CONVERT_AGAIN
 from opfit.ir.builder import Builder
-from opfit.ir.graph import FLOAT32, INT64, Body, Constant, Graph, Namer, Node, Origin, Value
+from opfit.ir.graph import FLOAT32, INT64, Array, Body, Constant, Graph, Namer, Node, Origin, Value
+from opfit.ir.opsets import NotInOpset
 from opfit.ir.quantized_weights import quantized_weights, view_of_quantized
 from opfit.ir.shape_inference import ShapeError
 from opfit.ir.views import Shape, View
 
-# An operator that makes no sense can trip any step of reading it. `ShapeError` is a ValueError.
-_MEANINGLESS = (ArithmeticError, AssertionError, LookupError, TypeError, ValueError)
 _MAX_SHOWN, _MAX_PARAMETERS = 6, 2**16
 _IMAGE_RANK = 4
 _CLAMPS = {1: (0.0, math.inf), 2: (-1.0, 1.0), 3: (0.0, 6.0)}
@@ -38,6 +38,18 @@ _CURVES = {4: "Tanh"}
 
 class Untranslatable(Exception):
     """A sound operator has no standard form, and so stays as it is."""
+
+
+# An operator that makes no sense can trip any step of reading it. `ShapeError` is a ValueError.
+MEANINGLESS = (
+    ArithmeticError,
+    AssertionError,
+    LookupError,
+    NotInOpset,
+    TypeError,
+    Untranslatable,
+    ValueError,
+)
 
 
 def require(holds: object, otherwise: str) -> None:
@@ -79,8 +91,7 @@ class _CheckingBuilder(Builder):
         return super().place(node)
 
 
-@dataclass
-class Context:
+class Context(Struct):
     """What all the subgraphs of one import share."""
 
     source: TfliteSource
@@ -116,7 +127,7 @@ class Importer:
             try:
                 self._convert(op)
                 self._producers.update(dict.fromkeys(op.outputs, op))
-            except _MEANINGLESS as error:
+            except MEANINGLESS as error:
                 given = (f"{x.dtype}{list(x.shape)}" for x in op.operands[:_MAX_SHOWN])
                 raise BadNode(
                     f"Operator {name!r} ({op.op}) cannot take {', '.join(given) or 'no inputs'}: "
@@ -182,7 +193,7 @@ class Importer:
                 shape = (1,) * (len(order) - len(shape_of(held))) + shape_of(held)
                 if len(shape) != len(order):
                     raise ShapeError(f"{tensor.name!r} must have {len(order)} axes")
-                held = self.viewed(held, View.transposing(shape, order), tensor)
+                held = self.viewed(held, transposing(shape, tuple(order)), tensor)
             value = self._read[key] = self.value_of(held, tensor)
             value.name = value.name or tensor.name
         return self._read[key]
@@ -216,7 +227,7 @@ class Importer:
         if view is None:
             return value
         if value.constant:
-            return view_of_quantized(value, view) or b.view(value, view)
+            return view_of_quantized(value, view) or _rearranged(b, value, view)
         own, b.origin = b.origin, held.origin or b.origin
         for step in view.plain_steps(value.shape):
             value = b.op(step.op, value, **step.attrs)
@@ -321,9 +332,19 @@ def shape_of(held: Held) -> Shape:
     return held.view.shape if held.view else held.value.shape
 
 
+def _rearranged(b: Builder, constant: Value, view: View) -> Value:
+    """Without a node to fold, which would double the time that a model takes to read."""
+
+    def rearrange(data: Array) -> Array:
+        stored, order = view.factored()
+        return data.reshape(stored).transpose(order) if data.size else data
+
+    return b.derive(view.shape, constant.dtype, rearrange, constant)
+
+
 def _stored_in(value: Value, order: Order) -> Held:
     is_plain = list(order) == sorted(order)
-    return Held(value, None if is_plain else View.transposing(value.shape, inverse(order)))
+    return Held(value, None if is_plain else transposing(value.shape, inverse(order)))
 
 
 def _images(subgraph: Subgraph) -> set[Tensor]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import TypeAlias
 
 from opfit.ir.shape_inference import ShapeError
-from opfit.ir.views import Shape, View
+from opfit.ir.views import REMEMBERED, Shape, View
 
 Order: TypeAlias = Sequence[int]
 """A tensor's axes, outermost first."""
@@ -16,8 +17,13 @@ def channels_first(rank: int) -> Order:
     return (0, rank - 1, *range(1, rank - 1))
 
 
-def inverse(order: Order) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
+def inverse(order: Order) -> tuple[int, ...]:
+    return tuple(sorted(range(len(order)), key=order.__getitem__))
+
+
+@lru_cache(REMEMBERED)
+def transposing(shape: Shape, order: tuple[int, ...]) -> View:
+    return View.transposing(shape, order)
 
 
 def stored_order(view: View, source_shape: Shape) -> list[int]:
@@ -25,7 +31,7 @@ def stored_order(view: View, source_shape: Shape) -> list[int]:
     order = list(range(len(view.shape)))
     permutation = view.as_permutation(source_shape)
     if permutation and tuple(source_shape[axis] for axis in permutation) == view.shape:
-        return inverse(permutation)
+        return list(inverse(permutation))
     groups = view.grouped(view.shape)
     if groups is None or any(len(group) > 1 for group in groups):
         return order

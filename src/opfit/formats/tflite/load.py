@@ -11,10 +11,10 @@ from msgspec.structs import replace
 from opfit.errors import OpfitError, suggest
 from opfit.formats.onnx.load import Model
 from opfit.formats.onnx.pins import Pins, pin, require_static
-from opfit.formats.tflite import operators  # noqa: F401 (it registers the converters)
 from opfit.formats.tflite.foreign import DOMAIN
 from opfit.formats.tflite.imported import Imported
-from opfit.formats.tflite.importer import Context, Importer
+from opfit.formats.tflite.importer import MEANINGLESS, Context, Importer
+from opfit.formats.tflite.operators import register
 from opfit.formats.tflite.source import (
     Operator,
     Signature,
@@ -74,10 +74,16 @@ def load(entry: Entry, pins: Pins) -> Model:
         raise OpfitError("The model has no outputs.", CONVERT_AGAIN)
     inputs = _pinned(entry, pins)
     require_static(inputs)
+    register({op.op for each in source.subgraphs for op in each.operators})
     changing: Collection[Hashable] = ()
     while True:  # A variable is taken for a constant until an assignment to it is met.
         context = Context(source, Variables(changing))
-        outputs = _outputs(context, subgraph, inputs)
+        try:
+            outputs = _outputs(context, subgraph, inputs)
+        except MEANINGLESS as error:  # The importer has named the operator, where one is to blame.
+            raise OpfitError(
+                f"An input or output makes no sense: {error}.", CONVERT_AGAIN
+            ) from None
         if context.variables.assigned.issubset(changing):
             break
         changing = {*changing, *context.variables.assigned}

@@ -7,12 +7,12 @@ import mmap
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from msgspec import Struct
 
 from opfit import limits
 from opfit.errors import OpfitError
@@ -42,8 +42,7 @@ class Quantization(NamedTuple):
     axis: int
 
 
-@dataclass(eq=False, slots=True)
-class Tensor:
+class Tensor(Struct, eq=False):
     index: int
     name: str
     dtype: DType
@@ -61,8 +60,7 @@ class Tensor:
         return self.quantization is not None and self.dtype.itemsize <= 2
 
 
-@dataclass(eq=False, slots=True)
-class Operator:
+class Operator(Struct, eq=False):
     index: int
     op: str
     """As `BuiltinOperator` names it, or a custom operator's own name."""
@@ -90,8 +88,7 @@ class Operator:
         return self.outputs[0]
 
 
-@dataclass(eq=False, slots=True)
-class Subgraph:
+class Subgraph(Struct, eq=False):
     index: int
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
@@ -104,8 +101,7 @@ class Signature(NamedTuple):
     """The signature's own name for each input, with the tensor's."""
 
 
-@dataclass(frozen=True, slots=True)
-class TfliteSource:
+class TfliteSource(Struct, frozen=True):
     path: Path
     version: FileVersion
     subgraphs: Sequence[Subgraph]

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from opfit.formats.tflite.source import Tensor
 from opfit.ir.builder import Builder
 from opfit.ir.graph import Namer, Value
+from opfit.ir.shape_inference import ShapeError
 
 
 class Resource(NamedTuple):
@@ -18,8 +18,7 @@ class Resource(NamedTuple):
     shared_name: str
 
 
-@dataclass(slots=True)
-class State:
+class State(NamedTuple):
     """The input and the output are counted from `initial`, so that zeros are the right start."""
 
     holder: Resource | Tensor
@@ -55,4 +54,6 @@ class Variables:
 
     def final(self, b: Builder, state: State) -> Value:
         value = self.current[state.holder]
+        if (value.dtype, value.dims) != (state.input.dtype, state.input.dims):
+            raise ShapeError("a variable changes its type or shape")
         return b.sub(value, state.initial) if state.initial else value

@@ -6,8 +6,10 @@ import math
 from collections.abc import Callable
 from functools import reduce
 
+import numpy as np
+
 from opfit.formats.tflite.importer import Importer, converts, require
-from opfit.formats.tflite.layout import Order
+from opfit.formats.tflite.layout import Order, transposing
 from opfit.formats.tflite.source import Operator, Tensor
 from opfit.ir.builder import Builder
 from opfit.ir.graph import FLOAT32, Value
@@ -87,7 +89,7 @@ def _aligned(g: Importer, tensor: Tensor, order: Order) -> Value:
         return g.read(tensor)
     if len(shape) == len(order) or not g.held(tensor).value.constant:
         return g.read(tensor, order)
-    view = View.transposing((1,) * (len(order) - len(shape)) + shape, order)
+    view = transposing((1,) * (len(order) - len(shape)) + shape, tuple(order))
     first = next((axis for axis, size in enumerate(view.shape) if size != 1), len(order))
     return g.read_as(tensor, View(view.digits, view.shape[first:]))
 
@@ -125,8 +127,10 @@ def _cast(g: Importer, op: Operator) -> None:
 def _widen(g: Importer, op: Operator) -> None:
     """Every tensor is held dense and in real numbers already."""
     held = g.held(op.x)
-    dtype = FLOAT32 if op.op == "DEQUANTIZE" else held.value.dtype
-    g.hold(op.y, held._replace(value=g.b.cast(held.value, dtype)))
+    x = held.value
+    if op.op == "DEQUANTIZE" and x.dtype != FLOAT32:
+        x = g.b.derive(x.shape, FLOAT32, np.asarray, x) if x.constant else g.b.cast(x, FLOAT32)
+    g.hold(op.y, held._replace(value=x))
 
 
 @converts("FAKE_QUANT", layout="any")
