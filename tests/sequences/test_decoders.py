@@ -44,7 +44,8 @@ def grouped_query(window=-1):
         seen = ReduceSum(attention_mask, second) less = Sub(seen, one) last = Cast<to = 6>(less)
         shape = Shape(attention_mask) keys = Gather(shape, one) all = Cast<to = 6>(keys)
         x = Gather(table, input_ids)
-        qkv = com.microsoft.MatMulNBits<K = 64, N = 128, bits = 4, block_size = 32>(x, codes, scales)
+        qkv = com.microsoft.MatMulNBits<K = 64, N = 128, bits = 4, block_size = 32>
+        (x, codes, scales)
         y, present_key, present_value = com.microsoft.GroupQueryAttention<num_heads = 4,
             kv_num_heads = 2, do_rotary = 1, local_window_size = {window}>
             (qkv, "", "", past_key, past_value, last, all, cos, sin)
@@ -116,7 +117,8 @@ def test_a_merged_decoder_without_a_context_is_told_its_switch(tmp_path):
 
 def test_cross_attention_is_prepared_once(tmp_path):
     step = """x = Gather(table, input_ids) k = Unsqueeze(x, second) own = Concat<axis = 2>(past, k)
-        keys = Transpose<perm = [0, 1, 3, 2]>(own) s = MatMul(k, keys) p = Softmax(s) y = MatMul(p, own)
+        keys = Transpose<perm = [0, 1, 3, 2]>(own) s = MatMul(k, keys) p = Softmax(s)
+        y = MatMul(p, own)
         cross = {} heard = Transpose<perm = [0, 1, 3, 2]>(cross) t = MatMul(y, heard) u = Softmax(t)
         v = MatMul(u, cross) z = Squeeze(v, second) out = MatMul(z, head)"""
     first = "projected = MatMul(audio, w) " + step.format("Unsqueeze(projected, second)")

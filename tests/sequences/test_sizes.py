@@ -89,7 +89,8 @@ def test_weights_are_stored_once(tmp_path):
 
 def test_a_size_that_is_spelled_into_a_constant_gets_stages_of_its_own(tmp_path):
     text = """(float[1, n, 4] x) => (float[1, n, 4] y) <int64 one = {1}> {
-        s = Shape(x) count = Gather(s, one) f = Cast<to = 1>(count) a = Div(x, f) y = MatMul(a, w) }"""
+        s = Shape(x) count = Gather(s, one) f = Cast<to = 1>(count) a = Div(x, f)
+        y = MatMul(a, w) }"""
     w = normal(4, 4)
     result = opfit.fit(model(text, w=w), "spacemit", tmp_path / "out", dims={"n": (2, 6)})
     assert "size-2 was compiled on its own" in result.warnings[0]

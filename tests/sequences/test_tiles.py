@@ -106,9 +106,11 @@ def test_quantized_tiles_are_as_accurate_as_reported(tmp_path):
 
 
 def test_zeros_like_does_not_tie_a_region_to_the_host(tmp_path):
-    text = """(float[1, 2, 30] x, int64[1] n) => (float[1, 2, m] y) <int64[1] s = {0}, int64[1] a = {2}> {
+    text = """(float[1, 2, 30] x, int64[1] n) => (float[1, 2, m] y)
+        <int64[1] s = {0}, int64[1] a = {2}> {
         cut = Slice(x, s, n, a) b = Conv<pads = [1, 1]>(cut, w) shape = Shape(b)
-        zeros = ConstantOfShape(shape) ones = Exp(zeros) c = Add(b, ones) y = Conv<pads = [1, 1]>(c, w) }"""
+        zeros = ConstantOfShape(shape) ones = Exp(zeros) c = Add(b, ones)
+        y = Conv<pads = [1, 1]>(c, w) }"""
     result = opfit.fit(model(text, w=normal(2, 2, 3)), "spacemit", tmp_path / "out")
     assert result.after.placement.accelerator_stages == len(result.tiles) == 1
 
@@ -117,7 +119,8 @@ def test_zeros_like_does_not_tie_a_region_to_the_host(tmp_path):
 def test_an_image_over_a_limit_is_tiled(tmp_path, height, width):
     (tmp_path / "small.toml").write_text(LIMITED)
     text = f"""(float[1, 2, {height}, {width}] x) => (float[1, 2, h, w] y) {{
-        a = Conv<pads = [1, 1, 1, 1]>(x, w) b = Relu(a) c = Conv<pads = [1, 1, 1, 1]>(b, w) y = Add(c, x) }}"""
+        a = Conv<pads = [1, 1, 1, 1]>(x, w) b = Relu(a) c = Conv<pads = [1, 1, 1, 1]>(b, w)
+        y = Add(c, x) }}"""
     original, x = model(text, w=normal(2, 2, 3, 3)), {"x": normal(1, 2, height, width)}
     result = opfit.fit(original, tmp_path / "small.toml", tmp_path / "out")
     assert result.fits and len(result.tiles[0].size) == 1 + (height > 200)
