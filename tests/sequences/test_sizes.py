@@ -114,3 +114,15 @@ def test_many_open_inputs_need_few_flags():
         require_static(load(decoder_model(layers=30)).graph.inputs)
     assert "--dim batch=SIZE --dim length=SIZE --dim past=SIZE with" in str(error.value)
     assert len(str(error.value)) < 400
+
+
+@pytest.mark.parametrize(
+    "pins", [{}, {"dims": {"batch": 1}}, {"shapes": {"x": (1, 6, 4)}}, {"dims": {"n": (3, 6)}}]
+)
+def test_calibration_along_an_open_batch_is_samples_of_one(tmp_path, pins):
+    proto = model(
+        "(float[batch, n, 4] x) => (float[batch, n, 4] y) { y = MatMul(x, w) }", w=normal(4, 4)
+    )
+    result = opfit.fit(proto, "spacemit", tmp_path / "out", calibration=normal(32, 6, 4), **pins)
+    assert result.quantization.held_out_samples == 8
+    assert opfit.run(tmp_path / "out", normal(1, 6, 4))["y"].shape == (1, 6, 4)

@@ -28,3 +28,7 @@ class Blueprint:
     def checked(self, result: FitResult, folder: Path, plan: Plan, settings: Settings) -> FitResult:
         """The result with what shows only when the variants work together."""
         return result
+
+    def retried(self, result: FitResult) -> Blueprint | None:
+        """What to build next, if `checked` has found a shortfall that another try may mend."""
+        return None

@@ -83,7 +83,7 @@ def fit(
     else:
         from opfit.api.language import language  # Late: few models are decoders.
 
-        blueprint = language(model, context, prefill, pinning, calibration, reader)
+        blueprint = language(model, context, prefill, pinning, calibration, reader, progress)
     require_custom_shapes(blueprint.variants[-1].model.graph)
     blueprint, unrecorded = with_recordings(blueprint, calibration, pinning.get("images"), rewrites)
     loaded, main = blueprint.model, blueprint.variants[-1]
@@ -131,14 +131,17 @@ def fit(
         ThreadPoolExecutor(1) as pool,
     ):
         sha256 = pool.submit(checksums, loaded)
-        variants = Assembly(settings, out.path, pool, name, directory).variants(blueprint)
+        attempt: Blueprint | None = blueprint
+        while attempt:
+            variants = Assembly(settings, out.path, pool, name, directory).variants(attempt)
+            if (result := overall(variants)).failure:
+                break
+            plan = attempt.described(joint_plan(out.path, variants, images, reader))
+            result = attempt.checked(result, out.path, plan, settings)
+            attempt = attempt.retried(result)
         if dump_passes is not None:
             write_passes(Path(dump_passes), variants[-1].whole.model.graph, variants[-1].compiled)
-        result = overall(variants)
         loaded.require_unchanged()
-        if not result.failure:
-            plan = blueprint.described(joint_plan(out.path, variants, images, reader))
-            result = blueprint.checked(result, out.path, plan, settings)
         if not result.failure:
             result = write_folder(out.path, variants, plan, result, images)
             loaded.require_unchanged()

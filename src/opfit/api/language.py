@@ -24,10 +24,12 @@ from opfit.ir.graph import Graph, Value
 from opfit.pipeline.decoders import measured, recorded_steps, verified
 from opfit.pipeline.parts import Part, Settings
 from opfit.pipeline.sharing import Loan
+from opfit.progress import Progress
 from opfit.results.fit import FitResult
 from opfit.results.plan import DECODE, PREFILL, PREPARE, Plan, PlanDecoder
 from opfit.samples.reader import computed, read_samples
-from opfit.samples.sequences import Tokens, array_sequences, text_sequences
+from opfit.samples.sequences import Sequences, Tokens, array_sequences, text_sequences
+from opfit.samples.splitting import LEAST_SAMPLES
 from opfit.samples.text import Tokenizer, is_text
 from opfit.specialize.decoder import MASK, Decoder, find_decoder
 from opfit.specialize.positions import POSITION
@@ -37,8 +39,8 @@ from opfit.specialize.step import Step, new_rows, static_step, with_last_logits
 _PREFILL = 32
 _DONOR = "calibration"
 """A prefill step with the logits of every token. Both delivered steps are made from it."""
-_FEEDBACK_DB = 1.0
-"""Calibration sees a float cache. The delivered steps read one that they rounded themselves."""
+_FEEDBACK_DB = 3.0
+"""Calibration sees a float cache. One that the steps rounded themselves may double the noise."""
 
 
 class _Opened(NamedTuple):
@@ -54,7 +56,8 @@ class _Language(Blueprint):
     driving: PlanDecoder
     others: Mapping[str, Value]
     """What the user gives beside the tokens."""
-    held_out: Tokens | None
+    held_out: Sequence[Tokens]
+    """The first certifies this try."""
 
     def described(self, plan: Plan) -> Plan:
         decoder, graph = self.decoder, self.variants[-1].model.graph
@@ -67,11 +70,20 @@ class _Language(Blueprint):
         )
 
     def checked(self, result: FitResult, folder: Path, plan: Plan, settings: Settings) -> FitResult:
+        text = next(iter(self.held_out), None)
         if settings.verify and not result.approximation:
-            result = verified(result, self.model, self.decoder, folder, plan, self.held_out)
-        if self.held_out and result.quantization and not result.failure:
-            result = measured(result, folder, plan, self.held_out, settings)
+            result = verified(result, self.model, self.decoder, folder, plan, text)
+        if text and result.quantization and not result.failure:
+            result = measured(result, folder, plan, text, settings)
         return result
+
+    def retried(self, result: FitResult) -> Blueprint | None:
+        report, (donor,) = result.quantization, self.donors
+        if report is None or report.passed or len(self.held_out) < 2:
+            return None
+        shortfall = report.min_sqnr - min(output.sqnr for output in report.outputs)
+        donor = replace(donor, margin=donor.margin + max(shortfall, 1) + 1)
+        return replace(self, donors=[donor], held_out=self.held_out[1:])
 
 
 def prefill_model(
@@ -80,7 +92,7 @@ def prefill_model(
     """The variant that `check` looks at, with masks and positions as inputs from the host."""
     opened = _open(model, context, prefill, pinning)
     shown = _sequences(opened, pinning.get("inputs"), None)
-    step = _step(opened, opened.prefill, _inputs(opened, model, pinning, shown)[0])
+    step = _step(opened, opened.prefill, _inputs(opened, model, pinning, shown.held_out)[0])
     graph = _part(PREFILL, opened, step).model.graph
     nodes = (node for node in graph.nodes if node.name not in step.host)
     read = (
@@ -99,24 +111,32 @@ def language(
     pinning: Pinning,
     calibration: Any,
     tokenizer: Tokenizer | None,
+    progress: Progress,
 ) -> Blueprint:
     opened = _open(model, context, prefill, pinning)
     given = pinning.get("inputs") if calibration is None else calibration
     sequences = _sequences(opened, given, tokenizer)
-    fed, prepare = _inputs(opened, model, pinning, sequences)
+    fed, prepare = _inputs(opened, model, pinning, sequences.held_out)
     decoder, lengths = opened.decoder, {PREFILL: opened.prefill, DECODE: 1}
     steps = {name: _step(opened, n, fed) for name, n in lengths.items() if n > 1 or name == DECODE}
     caches, stops = tuple(map(new_rows, decoder.caches)), _stop_tokens(opened.model, tokenizer)
     driving = PlanDecoder(decoder.tokens, POSITION, decoder.logits, opened.context, caches, stops)
     parts = [_part(name, opened, step) for name, step in steps.items()]
-    first = [Part(PREPARE, _derived(opened, prepare))] if prepare else []
+    first = [Part(PREPARE, _derived(opened, prepare), is_inner=True)] if prepare else []
     widest = next(iter(steps.values()))
     donor = replace(parts[0], name=_DONOR, model=_derived(opened, widest.graph), loan=None)
     if calibration is not None:
-        record = recorded_steps(widest.graph, prepare, driving, sequences[:-1] or sequences)
+        steps_given = sum(max(len(x.tokens) // opened.prefill, 1) for x in sequences.calibration)
+        if steps_given < LEAST_SAMPLES:
+            raise OpfitError(
+                f"The samples fill only {steps_given} steps of {opened.prefill} tokens, once some "
+                f"are held out, and it takes {LEAST_SAMPLES}.",
+                "Give --calibration a few thousand tokens, like those that the model will see.",
+            )
+        record = recorded_steps(widest.graph, prepare, driving, sequences.calibration, progress)
         donor = replace(donor, calibration=record(widest.graph), margin=_FEEDBACK_DB)
         parts = [replace(part, calibration=record(part.model.graph)) for part in parts]
-        others = computed(lambda index: sequences[index].others, len(sequences))
+        others = computed(lambda i: sequences.calibration[i].others, len(sequences.calibration))
         first = [replace(part, calibration=others) for part in first]
     asked = {name: x for name, x in fed.items() if name not in decoder.prepared}
     return _Language(
@@ -126,7 +146,7 @@ def language(
         decoder=decoder,
         driving=driving,
         others={**asked, **(prepare.inputs if prepare else {})},
-        held_out=sequences[-1] if sequences else None,
+        held_out=sequences.held_out,
     )
 
 
@@ -165,10 +185,10 @@ def _load(model: ModelLike, pinning: Pinning, values: Mapping[str, bool]) -> Mod
     return load_pinned(model, **given)
 
 
-def _sequences(opened: _Opened, given: Any, tokenizer: Tokenizer | None) -> list[Tokens]:
+def _sequences(opened: _Opened, given: Any, tokenizer: Tokenizer | None) -> Sequences:
     decoder, inputs = opened.decoder, opened.decoder.graph.inputs
     if given is None:
-        return []
+        return Sequences([], [])
     if tokenizer and is_text(given):
         if asked := _asked(decoder):
             raise OpfitError(

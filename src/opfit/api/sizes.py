@@ -19,12 +19,12 @@ from opfit.evaluate.state import States, possible_states
 from opfit.formats.onnx.load import Model
 from opfit.formats.onnx.pins import Pins, pin, require_static
 from opfit.formats.onnx.source import ModelLike
-from opfit.ir.graph import Graph, Value
+from opfit.ir.graph import OPAQUE, Graph, Value
 from opfit.pipeline.parts import Part, Settings
 from opfit.pipeline.sharing import Loan
 from opfit.results.fit import FitResult
 from opfit.results.plan import Plan, PlanPadding
-from opfit.samples.images import is_image
+from opfit.samples.images import ImageOptions, is_image
 from opfit.samples.reader import Sample, Samples, read_samples
 from opfit.samples.text import Tokenizer, is_text, text_samples, tokens_input
 from opfit.samples.windows import resized
@@ -58,45 +58,63 @@ def sized(
     tokenizer: Tokenizer | None,
     state: States | None,
 ) -> Blueprint:
-    choices, given = _choices(pinning), [pinning.get("inputs"), calibration]
-    if len(choices) == 1 and not (tokenizer and any(map(is_text, given))):
-        showing = next((each for each in given if each is not None), None)
-        loaded = _load(model, pinning, choices[0], state, showing)
-        states = states_of(loaded, state)
-        samples = [_read(loaded, each, pinning, states) for each in given]
-        return Blueprint(loaded, [Part("", loaded, samples[0], samples[1], states)])
+    choices, inputs = _choices(pinning), pinning.get("inputs")
+    is_plain = len(choices) == 1 and not (tokenizer and is_text(inputs))
+    first = _with(pinning, choices[0], inputs) if is_plain else _with(pinning, Pins(), None)
+    opened = load_pinned(model, state, **first)
+    declared = [pin(opened.graph.inputs, Pins() if is_plain else each) for each in choices]
+    given = [
+        _tokenized(each, tokenizer, declared) if tokenizer and is_text(each) else each
+        for each in (inputs, calibration)
+    ]
+    if is_plain and (
+        calibration is None or all(x.static or x.dtype == OPAQUE for x in declared[0].values())
+    ):
+        require_static(opened.graph.inputs)
+        return Blueprint(opened, [_part(opened, given, pinning, state)])
 
-    opened = load_pinned(model, **_with(pinning, Pins(), None))
-    declared = [pin(opened.graph.inputs, choice) for choice in choices]
-    if tokenizer:
-        given = [_tokenized(x, tokenizer, declared) if is_text(x) else x for x in given]
-    ragged = [None if x is None else _read_any_size(opened, x, pinning, state) for x in given]
+    images = images_for(opened, pinning.get("images"))
+    ragged = [None if x is None else _read_any_size(x, declared, images, state) for x in given]
     shown = next((each.shapes for each in ragged if each), {})
-    models = [_load(model, pinning, _completed(each, shown), state, None) for each in declared]
+    completed = (_with(pinning, _completed(each, shown), None) for each in declared)
+    models = [load_pinned(model, state, **each) for each in completed]
+    if len(models) == 1:
+        return Blueprint(models[0], [_part(models[0], given, pinning, state)])
     models.sort(key=lambda each: sum(x.size for x in each.graph.inputs.values()))
-    names, parts, warnings = _names([each.graph for each in models]), [], []
+    return _variants(models, given, ragged, pinning, state)
+
+
+def _part(model: Model, given: Sequence[Any], pinning: Pinning, state: States | None) -> Part:
+    states, images = states_of(model, state), pinning.get("images")
+    samples, calibration = (
+        None if each is None else samples_for(model, each, images, states.values())
+        for each in given
+    )
+    return Part("", model, samples, calibration, states)
+
+
+def _variants(
+    models: Sequence[Model],
+    given: Sequence[Any],
+    ragged: Sequence[Samples | None],
+    pinning: Pinning,
+    state: States | None,
+) -> Blueprint:
+    """Pictures are read at each variant's size, and arrays are brought to it."""
     from opfit.specialize.padding import find_padding, has_mask  # Late: it starts onnxruntime.
 
-    is_masked = has_mask(models[0].graph)
-    for name, loaded in zip(names, models):
-        states, graph = states_of(loaded, state), loaded.graph
-        samples = [
-            _read(loaded, x, pinning, states)
-            if any_size and any(map(is_image, any_size.files[:1]))
-            else any_size and _at_size(any_size, graph, is_masked)
-            for x, any_size in zip(given, ragged)
-        ]
-        is_changed = any(a and b and a.shapes != b.shapes for a, b in zip(ragged, samples))
-        if (
-            is_changed
-            and not is_masked
-            and not any(map(is_image, (*filter(None, samples),)[0].files))
-        ):
+    arrays = [None if x is None or any(map(is_image, x.files[:1])) else x for x in ragged]
+    pictures = [None if read else each for each, read in zip(given, arrays)]
+    names, is_masked = _names([model.graph for model in models]), has_mask(models[0].graph)
+    parts, warnings = [], []
+    for name, model in zip(names, models):
+        part = _part(model, pictures, pinning, state)
+        samples, calibration = (x and _at_size(x, model.graph, is_masked) for x in arrays)
+        if calibration and arrays[1] and calibration.shapes != arrays[1].shapes and not is_masked:
             warnings.append(f"The samples were cut or repeated to the size of variant {name}.")
-        loan = None if loaded is models[-1] else Loan(names[-1])
-        parts.append(Part(name, loaded, samples[0], samples[1], states, loan=loan))
-    if len(models) == 1:
-        return Blueprint(models[0], [replace(parts[0], name="")])
+        loan = None if model is models[-1] else Loan(names[-1])
+        samples, calibration = samples or part.samples, calibration or part.calibration
+        parts.append(replace(part, name=name, samples=samples, calibration=calibration, loan=loan))
     return _Sizes(models[-1], parts, (), find_padding(models), warnings)
 
 
@@ -132,23 +150,28 @@ def _with(pinning: Pinning, pins: Pins, inputs: Any) -> Pinning:
     return {**pinning, "shapes": pins.shapes, "dims": pins.dims, "inputs": inputs}
 
 
-def _load(
-    model: ModelLike, pinning: Pinning, pins: Pins, state: States | None, inputs: Any
-) -> Model:
-    loaded = load_pinned(model, state, **_with(pinning, pins, inputs))
-    require_static(loaded.graph.inputs)
-    return loaded
+def _read_any_size(
+    given: Any,
+    declared: Sequence[Mapping[str, Value]],
+    images: ImageOptions | None,
+    state: States | None,
+) -> Samples:
+    """Along an open first axis lie samples of one each, unless the arrays only fit as batches."""
+    dims = {name: _common([each[name].dims for each in declared]) for name in declared[0]}
+    ones = {
+        k: (1, *x[1:]) if x and len(x) > 1 and type(x[0]) is not int else x for k, x in dims.items()
+    }
 
+    def read(shapes: Mapping[str, tuple[Any, ...] | None]) -> Samples:
+        inputs = {name: Value(x.dtype, shapes[name]) for name, x in declared[0].items()}
+        return read_samples(
+            given, inputs, images, states=possible_states(inputs, state), ragged=True
+        )
 
-def _read(model: Model, given: Any, pinning: Pinning, states: States) -> Samples | None:
-    if given is None:
-        return None
-    return samples_for(model, given, pinning.get("images"), states.values())
-
-
-def _read_any_size(model: Model, given: Any, pinning: Pinning, state: States | None) -> Samples:
-    inputs, images = model.graph.inputs, images_for(model, pinning.get("images"))
-    return read_samples(given, inputs, images, states=possible_states(inputs, state), ragged=True)
+    try:
+        return read(ones)
+    except OpfitError:
+        return read(dims)
 
 
 def _tokenized(path: Any, tokenizer: Tokenizer, declared: Sequence[Mapping[str, Value]]) -> Any:

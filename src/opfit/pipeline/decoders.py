@@ -23,6 +23,7 @@ from opfit.ir.graph import Array, Graph, Value
 from opfit.pipeline.accuracy import under_the_floor
 from opfit.pipeline.joining import together
 from opfit.pipeline.parts import Settings
+from opfit.progress import Progress
 from opfit.results.fit import FitResult
 from opfit.results.plan import PREPARE, Plan, PlanDecoder
 from opfit.results.verification import Verification
@@ -45,7 +46,11 @@ class _Recorded(NamedTuple):
 
 
 def recorded_steps(
-    step: Graph, prepare: Graph | None, driving: PlanDecoder, sequences: Sequence[Tokens]
+    step: Graph,
+    prepare: Graph | None,
+    driving: PlanDecoder,
+    sequences: Sequence[Tokens],
+    progress: Progress,
 ) -> Callable[[Graph], Samples]:
     """Runs the float model on the sequences. Gives what makes samples for a step of any size."""
     length, found = step.inputs[driving.tokens].size, list[_Recorded]()
@@ -54,7 +59,8 @@ def recorded_steps(
     try:
         made = Runner(prepare).run([prepare], others, prepare.outputs) if prepare else others
         with Runner(rows).session(rows) as session:
-            for sequence, more in zip(sequences, made):
+            for done, (sequence, more) in enumerate(zip(sequences, made)):
+                progress("Filling caches", done, len(sequences))
                 count = max(len(sequence.tokens) // length, 1) * length
                 tokens = np.resize(sequence.tokens, count).tolist()
                 cache, given = Cache(driving, step.inputs, count), sequence.others | more

@@ -50,6 +50,8 @@ class Part:
     """How it is tiled, if it is."""
     margin: float = 0
     """In dB above the accuracy floor, for the error that other parts or steps add."""
+    is_inner: bool = False
+    """Its outputs only feed other parts, so the user's labels and measures do not apply."""
 
     @property
     def verified_on(self) -> Samples | None:
@@ -97,7 +99,7 @@ class Settings:
 
         given, scheme = part.calibration or part.samples, self.checker.scheme
         usable = usable_samples(self.checker, given, self.ranges)
-        return QuantizationConfig(
+        config = QuantizationConfig(
             self.checker,
             usable,
             repeats=len(given or ()) - len(usable or ()),
@@ -113,6 +115,10 @@ class Settings:
             caches=part.caches,
             extra_margin=part.margin,
         )
+        if not part.is_inner:
+            return config
+        floor = self.min_sqnr if self.min_agreement is None else options.sqnr_floor(None, None)
+        return replace(config, min_sqnr=floor, min_agreement=None, labels=None, metric=None)
 
 
 class Built(NamedTuple):

@@ -12,6 +12,7 @@ import numpy as np
 from msgspec import structs
 
 from opfit.analysis.work import Sizes
+from opfit.errors import OpfitError
 from opfit.evaluate.evaluator import basis_of, evaluator_for
 from opfit.folder.execution import Tensors, in_tiles, tiles_of
 from opfit.ir.graph import FLOATS, Array, Graph, Node, Value
@@ -55,6 +56,11 @@ def cut_into_parts(whole: Part, settings: Settings) -> Cut | None:
     measure = partial(measure_sizes, samples=whole.verified_on)
     if not (tiled := tile(whole.model.graph, takes, lambda n: not context.is_pinned(n), measure)):
         return None
+    if settings.labels or settings.metric or settings.min_agreement is not None:
+        raise OpfitError(
+            "The model needs tiles, whose accuracy is only measured in dB.",
+            "Leave out --labels and --min-agreement, and use opfit evaluate. Or add --skip tiles.",
+        )
     settings.progress("Cutting into tiles", 0, 0)
     verification = _verified(whole, tiled) if settings.verify else None
     if verification and not verification.passed:

@@ -1,4 +1,4 @@
-"""A language model's samples: sequences of tokens to calibrate on, and one to measure on."""
+"""A language model's samples: sequences of tokens to calibrate on, and others to measure on."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ from opfit.ir.graph import Array
 from opfit.samples.reader import Samples
 from opfit.samples.text import Tokenizer, read_lines
 
-CALIBRATION_TOKENS, HELD_OUT_TOKENS = 3072, 160
+_CALIBRATION_TOKENS, _HELD_OUT_TOKENS = 3072, 160
+_TRIES = 2
+"""Each try is certified on a sequence of its own."""
 _HELD_OUT_SHARE = 8
 _STEPS = (1, 2, 1, 1, 4, 1, 2, 1)
 """Most sequences are short, since a first token has the largest activations, and they vary."""
@@ -23,39 +25,51 @@ class Tokens(NamedTuple):
     """The decoder's other inputs."""
 
 
+class Sequences(NamedTuple):
+    calibration: list[Tokens]
+    held_out: list[Tokens]
+
+
 def text_sequences(
     path: str | os.PathLike[str], tokenizer: Tokenizer, step: int, context: int
-) -> list[Tokens]:
-    """The lines in a row, cut into whole steps. The last sequence is the one to hold out."""
+) -> Sequences:
+    """The lines in a row, cut into whole steps. The end is held out."""
     stream: list[int] = []
     for line in read_lines(path):
         start, own, _ = tokenizer.encode(f"{line}\n")
         stream += own
-        if len(stream) > CALIBRATION_TOKENS + HELD_OUT_TOKENS:
+        if len(stream) > _CALIBRATION_TOKENS + _TRIES * _HELD_OUT_TOKENS:
             break
-    kept = min(HELD_OUT_TOKENS, context - len(start), len(stream) // _HELD_OUT_SHARE + 2)
-    rest, found = stream[:-kept][:CALIBRATION_TOKENS], []
-    for length in _lengths(step, context, len(rest)):
-        if len(rest) < (count := max(length - len(start), 1)):
+    kept = min(_HELD_OUT_TOKENS, context - len(start), len(stream) // _HELD_OUT_SHARE + 2)
+    found = Sequences([], [])
+    for _ in range(_TRIES):
+        found.held_out.append(Tokens(start + stream[-kept:], {}))
+        del stream[-kept:]
+    del stream[_CALIBRATION_TOKENS:]
+    for length in _lengths(step, context, len(stream)):
+        if len(start + stream) < step or not stream:
             break
-        found.append(Tokens((start + rest[:count])[:length], {}))
-        del rest[:count]
-    found += [Tokens(start + rest, {})] * (len(start + rest) >= step)
-    return [*found, Tokens(start + stream[-kept:], {})]
+        count = max(length - len(start), 1)
+        found.calibration.append(Tokens((start + stream[:count])[:length], {}))
+        del stream[:count]
+    return found
 
 
-def array_sequences(samples: Samples, name: str, mask: str, context: int) -> list[Tokens]:
-    """Each sample is a sequence, less its padding."""
-    found, total = [], 0
-    for index in (*range(len(samples) - 1), -1):
-        if total < CALIBRATION_TOKENS or index < 0:
-            sample = samples[index]
-            row, flags = sample.pop(name)[0], sample.pop(mask, None)
-            tokens = (row[flags[0] != 0] if flags is not None and flags.any() else row).tolist()
-            found.append(
-                Tokens(tokens[: min(context, HELD_OUT_TOKENS) if index < 0 else context], sample)
-            )
-            total += len(tokens)
+def array_sequences(samples: Samples, name: str, mask: str, context: int) -> Sequences:
+    """Each sample is a sequence, less its padding. The last are held out."""
+
+    def sequence(index: int, most: int) -> Tokens:
+        sample = samples[index]
+        row, flags = sample.pop(name)[0], sample.pop(mask)[0]
+        return Tokens((row[flags != 0] if flags.any() else row)[:most].tolist(), sample)
+
+    tries = _TRIES if len(samples) >= _HELD_OUT_SHARE else 1
+    held_out = [sequence(-1 - index, min(context, _HELD_OUT_TOKENS)) for index in range(tries)]
+    found, total = Sequences([], held_out), 0
+    for index in range(len(samples) - tries):
+        found.calibration.append(sequence(index, context))
+        if (total := total + len(found.calibration[-1].tokens)) >= _CALIBRATION_TOKENS:
+            break
     return found
 
 
