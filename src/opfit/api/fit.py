@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 import msgspec
 
 from opfit.api.assembly import Assembly, overall
+from opfit.api.blueprint import Blueprint
 from opfit.api.check import Pinning, images_for
 from opfit.api.delivery import joint_plan, require_dump_folder, write_folder, write_passes
 from opfit.api.record import checksums, write_record
