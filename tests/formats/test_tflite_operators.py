@@ -317,8 +317,14 @@ def test_lstm(tmp_path, shape, time_major, forms):
 @pytest.mark.parametrize("merged", [False, True])
 def test_lstm_in_both_directions(tmp_path, merged):
     g, both = Subgraph(), [*lstm_weights(4, 5)[0], *lstm_weights(4, 5)[0]]
-    given = g.input(2, 6, 4), *both, *(memory(g, 2, 5) for _ in range(4)), *[None] * 9
-    options = {"merge_outputs": merged, "time_major": False, "fused_activation_function": 4}
+    # With merged outputs, LiteRT misreads its state unless time comes first.
+    given = (
+        g.input(*[2, 6][:: -1 if merged else 1], 4),
+        *both,
+        *(memory(g, 2, 5) for _ in range(4)),
+        *[None] * 9,
+    )
+    options = {"merge_outputs": merged, "time_major": merged, "fused_activation_function": 4}
     outputs = g.op("BIDIRECTIONAL_SEQUENCE_LSTM", *given, out=[{}] * (2 - merged), **options)
     compare(g.save(tmp_path, *outputs))
 

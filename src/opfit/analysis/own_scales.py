@@ -12,14 +12,19 @@ _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 def own_code_type(graph: Graph) -> DType | None:
-    """The type of the activations' codes, if most of the work reads and weighs codes alone."""
+    """The type of the activations' codes, if most of the work is on 8-bit codes alone."""
     work, layers = Counter[DType](), [node for node in graph.nodes if node.op in _LAYERS]
     for node in layers:
         readers = [x.made_by("DequantizeLinear") for x in node.operands[:2]]
-        if readers[0] and readers[1]:
+        if readers[0] and readers[1] and readers[0].x.dtype.itemsize == 1:
             work[readers[0].x.dtype] += macs(node)
     is_quantized = work.total() > _LEAST_SHARE * sum(map(macs, layers))
     return work.most_common()[0][0] if is_quantized else None
+
+
+def reads_codes(node: Node) -> bool:
+    """Whether a node is a layer of a quantized model: all that it computes on is dequantized."""
+    return bool(node.activations) and all(x.made_by("DequantizeLinear") for x in node.activations)
 
 
 def reads_an_input(node: Node) -> bool:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from opfit.analysis.own_scales import own_code_type, reads_an_input
-from opfit.analysis.qdq import paired_quantizer
 from opfit.ir.builder import Builder, rebuild
 from opfit.ir.graph import FLOAT32, Graph, Node, Value
 from opfit.ir.schemas import MOVERS
@@ -65,8 +64,10 @@ class _Opener:
             x = self._inputs.setdefault(old.x, Value(FLOAT32, old.x.dims, old.x.name))
             self._encoded(x, encoding)
             return [self._encoded(x, self._old.encodings.get(old.y, encoding))]
-        if encoding and paired_quantizer(old) and node.x.dtype == FLOAT32:
+        if old.op == "DequantizeLinear" and node.x.dtype == FLOAT32:
             return [node.x]
+        if view_of(old) and node.x.dtype != old.x.dtype:
+            return [self._encoded(self._b.like(old, node.x)[0], self._new.encodings[node.x])]
         if old.op == "QuantizeLinear" and (encoding := self._encoding_given_by(old)):
             clamp = node.x.made_by("Clip", "Relu")
             is_idle = clamp and self._is_alone(old.x) and _is_idle(clamp, encoding)
@@ -88,12 +89,17 @@ class _Opener:
         return bool(clamp and graph.sole_consumer(clamped) and graph.sole_consumer(clamp.x))
 
     def _encoding_given_by(self, quantizer: Node) -> Encoding | None:
-        """None unless its codes are only read back, or leave the stage."""
-        readers = self._old.graph.consumers[quantizer.y]
-        if not all(paired_quantizer(reader) for reader in readers) or quantizer["block_size"]:
+        """None unless its codes are only moved by views and read back, or leave the stage."""
+        if quantizer["block_size"] or quantizer.operands[1].size != 1:
             return None
         undone = Builder().op("DequantizeLinear", quantizer.y, *quantizer.inputs[1:])
-        return encoding_of(undone.producer) if quantizer.operands[1].size == 1 else None
+        encoding, codes = encoding_of(undone.producer), [quantizer.y]
+        for reader in (node for x in codes for node in self._old.graph.consumers[x]):
+            if view_of(reader):
+                codes.append(reader.y)
+            elif not (encoding and (read := encoding_of(reader)) and read.equals(encoding)):
+                return None
+        return encoding
 
     def _encoded(self, x: Value, encoding: Encoding) -> Value:
         """A tensor that has another encoding already is copied."""
