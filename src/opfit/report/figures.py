@@ -57,7 +57,7 @@ def time_figure(result: CheckResult) -> list[Figure]:
 
 
 def time(estimate: Estimate | None) -> str:
-    if estimate is None:
+    if estimate is None or not estimate.milliseconds:  # A bound of nothing says nothing.
         return "?"
     return "over " * (estimate.basis == "bound") + duration(estimate.milliseconds)
 

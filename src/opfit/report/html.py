@@ -83,7 +83,7 @@ def _fit(result: FitResult) -> Iterator[Html]:
     afters = [each.after for each in fits.values()]
     if len(fits) > 1:
         rows = matrix.summary_table("Variant", [*fits], afters, range(len(fits)))
-        yield section("Variants", rows, hint="After the fit. Choose one to explore it below.")
+        yield section("Variants", rows)
     shared = {"sha256": result.sha256, "directory": result.directory}
     subjects = [Subject(name, replace(each, **shared)) for name, each in fits.items()]
     yield from _explored(subjects, afters.index(result.after) if result.after in afters else 0)
@@ -106,12 +106,10 @@ def _checks(results: Sequence[CheckResult], commands: Sequence[str]) -> Iterator
     subject = counted(len(models), "model") if len(models) > 1 else _short(first.model)
     total = counted(len(results), "check" if len(models) > 1 else "target")
     yield _header(context, f"{subject}: nothing in the way on {clear} of {total}", [])
-    hint = "Before any fit, the fastest first. Choose one to explore it below."
-    yield section("Targets", matrix.summary_table("Target", labels, results, order), hint=hint)
+    yield section("Targets", matrix.summary_table("Target", labels, results, order))
     yield from _explored(list(map(Subject, labels, results, leads)), order[0])
     if operators := list(matrix.operator_table(labels, results, order)):
-        hint = "How many nodes have each operator's worst verdict. Choose a cell to list them."
-        yield section("Operators", operators, hint=hint)
+        yield section("Operators", operators)
 
 
 def _explored(subjects: Sequence[Subject], first: int) -> Iterator[Html]:

@@ -14,6 +14,16 @@ from opfit.report.page_data import SIDES, checks_of
 from opfit.results.check import CheckResult
 from opfit.results.fit import FitResult
 
+_HINTS = {
+    "Targets": "Before any fit, the fastest first. Choose one to explore it below.",
+    "Variants": "After the fit. Choose one to explore it below.",
+    "The model": "From inputs to outputs. Click a node, or drag to zoom.",
+    "Accuracy": "Which layers hurt?",
+    "Findings": "What does the target object to?",
+    "On the host": "Why does it end up there?",
+    "Time": "What takes the time?",
+    "Operators": "How many nodes have each operator's worst verdict. Choose a cell to list them.",
+}
 _ERRORS = (
     "Own is a layer's signal to noise when it is given exact inputs: what its own rounding costs. "
     "Accumulated adds the error of every layer before it. The error share is how much of the "
@@ -39,36 +49,24 @@ def workbench(subjects: Sequence[Subject]) -> Html:
     results = [subject.result for subject in subjects]
     fits = [result for result in results if isinstance(result, FitResult)]
     sides = tag("div.tabs", (tag("button", side, data_side=n) for n, side in enumerate(SIDES)))
-    by_layer = tag(
-        "div", tag("div", id="plot"), tag("p.hint", _ERRORS), _slot("layers"), id="by-layer"
-    )
-    is_measured = any(fit.quantization or fit.unquantized for fit in fits)
+    layers = tag("div", _slot("plot"), tag("p.hint", _ERRORS), _slot("layers"), id="by-layer")
+    is_quantized = any(fit.quantization for fit in fits)
+    is_measured = is_quantized or any(fit.unquantized for fit in fits)
     is_timed = any(check.estimate for result in results for check in checks_of(result))
-    measured = section(
-        "Accuracy", each(_accuracy), by_layer, hint="Which layers hurt?", shown=is_measured
-    )
+    measured = section("Accuracy", each(_accuracy), layers, shown=is_measured)
+    placed = [
+        section("Findings", _slot("findings"), controls=sides if fits else ""),
+        section("On the host", _slot("hosted")),
+        section("Time", each(_time), _slot("times"), shown=is_timed),
+    ]
     sections = [
-        section(
-            "The model",
-            _slot("maps"),
-            hint="From inputs to outputs. Click a node, or drag to zoom.",
-        ),
-        section(
-            "Findings",
-            _slot("findings"),
-            hint="What does the target object to?",
-            controls=sides if fits else "",
-        ),
-        section(
-            "On the host", _slot("hosted"), hint="Why is it there?" + " After the fit." * bool(fits)
-        ),
-        section("Time", each(_time), _slot("times"), hint="What takes the time?", shown=is_timed),
+        section("The model", _slot("maps")),
+        [measured, placed] if is_quantized else [placed, measured],
         section("Stages", _slot("stages")),
         titled("Rewrites", _rewrites),
         titled("Verification", _verification),
         titled("Notes", _notes),
     ]
-    sections.insert(1 if any(fit.quantization for fit in fits) else 4, measured)
     inspector = tag(
         "aside", id="inspector", tabindex=0, aria_label="The chosen node", aria_live="polite"
     )
@@ -77,10 +75,8 @@ def workbench(subjects: Sequence[Subject]) -> Html:
     return tag("div", headings, each(_tiles), _toolbar(subjects), panes, id="subject")
 
 
-def section(
-    title: str, *content: Content, hint: str = "", controls: str = "", shown: bool = True
-) -> Html:
-    head = tag("div.title", tag("h2", title), tag("span.hint", hint), controls)
+def section(title: str, *content: Content, controls: str = "", shown: bool = True) -> Html:
+    head = tag("div.title", tag("h2", title), tag("span.hint", _HINTS.get(title, "")), controls)
     return tag("section", head, content, data_name=title, **({} if shown else {"hidden": ""}))
 
 
