@@ -177,18 +177,33 @@ def test_pool_and_unpool_are_verified_as_mediapipe_pads_them(tmp_path):
     assert Verifier(model).compare([model.graph]).sqnr == 300
 
 
-def test_detections_are_verified(tmp_path):
+@pytest.mark.parametrize(("is_quantized", "is_regular"), [(False, False), (True, False), (True, True)])
+def test_detections_are_verified(tmp_path, is_quantized, is_regular):
+    """Quantized scores are often tied, and LiteRT's order among those must be kept."""
     g, options = Subgraph(), {"max_detections": 8, "max_classes_per_detection": 1, "num_classes": 2}
-    options |= {"nms_score_threshold": 0.9, "nms_iou_threshold": 0.5}
+    options |= {"nms_score_threshold": 0.75, "nms_iou_threshold": 0.5, "use_regular_nms": is_regular}
     options |= dict.fromkeys(("y_scale", "x_scale", "h_scale", "w_scale"), 10.0)
-    x = g.input(1, 3, 3, 8)
-    boxes, logits = (g.op("RESHAPE", g.conv(x, n, 3, 3, 8), [1, 9, n]) for n in (4, 3))
-    given = boxes, g.op("LOGISTIC", logits), abs(weights(9, 4)) + 0.1
-    found = g.op(
-        "TFLite_Detection_PostProcess", *given, out=[{}] * 4, custom=flexbuffers.Dumps(options)
-    )
-    result = opfit.fit(g.save(tmp_path, *found), "synap", tmp_path / "out")
+    x = g.input(1, 6, 6, 8)
+    boxes, logits = (g.op("RESHAPE", g.conv(x, n, 3, 3, 8), [1, 36, n]) for n in (4, 3))
+    given = [boxes, g.op("LOGISTIC", logits), abs(weights(36, 4)) + 0.1]
+    if is_quantized:
+        scales = {"dtype": "uint8", "q": (1 / 8, 128)}
+        given[:2] = (g.op("QUANTIZE", each, out=scales) for each in given[:2])
+        given[2] = g.constant((given[2] * 64).astype("uint8"), q=(1 / 64, 0))
+    custom = flexbuffers.Dumps(options)
+    found = g.op("TFLite_Detection_PostProcess", *given, out=[{}] * 4, custom=custom)
+    result = opfit.fit(g.save(tmp_path, *found), "snpe", tmp_path / "out")
     assert result.fits and [check.outcome for check in result.verification.outputs] == ["match"] * 4
+
+
+def test_a_slow_layer_keeps_its_scales(tmp_path):
+    g, codes = Subgraph(), {"dtype": "int8", "q": (0.02, 3)}
+    x = g.op("RESHAPE", quantized_network(g), [1, 1, 2, 5], out=codes | {"q": (0.015, -5)})
+    gains = g.constant(np.arange(5, dtype="int8") + 60, q=(0.02, 0))
+    y = g.op("TRANSPOSE", g.op("MUL", x, gains, out=codes), [0, 3, 2, 1], out=codes)
+    assert not opfit.fit(g.save(tmp_path, y), "synap", tmp_path / "out").warnings
+    [handed] = read_file(tmp_path / "out/vendor/stage-0/model.tflite").subgraphs
+    assert {op.y.dtype.name for op in handed.operators} == {"int8"}
 
 
 def streaming(folder):

@@ -21,6 +21,7 @@ from opfit.formats.onnx.source import ModelLike, is_tflite, open_model
 from opfit.formats.onnx.validity import misstates_its_kernel
 from opfit.ir.graph import OPAQUE, Value
 from opfit.pipeline.diagnostics import Cures, Diagnostics
+from opfit.pipeline.own_scales import at_own_precision
 from opfit.results.check import CheckResult
 from opfit.results.explanation import Explanation
 from opfit.samples.frames import Frames, for_input, is_in_colour
@@ -108,6 +109,8 @@ def check(
 
         loaded = prefill_model(model, context, prefill, pinning)
     graph = loaded.graph
+    if precision is None:
+        checkers = [at_own_precision(checker, graph) or checker for checker in checkers]
     name = model if isinstance(model, str) else loaded.source.name
     states = dict(states_of(loaded, state))
     if explain is not None:
