@@ -16,7 +16,7 @@ from opfit.errors import OpfitError, suggest
 from opfit.evaluate.state import States, find_states, possible_states
 from opfit.formats.hub import resolve
 from opfit.formats.onnx.load import Model, declared_inputs, load
-from opfit.formats.onnx.pins import Pins, require_static
+from opfit.formats.onnx.pins import Pins, pin, require_static
 from opfit.formats.onnx.source import ModelLike, is_tflite, open_model
 from opfit.formats.onnx.validity import misstates_its_kernel
 from opfit.ir.graph import OPAQUE, Value
@@ -206,32 +206,51 @@ def _having(
 
 def load_pinned(model: ModelLike, state: States | None = None, **pinning: Unpack[Pinning]) -> Model:
     """Read a model, with as many of its inputs fixed as the user asked for."""
-    if unknown := sorted(pinning.keys() - Pinning.__annotations__.keys()):
-        raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
-    pins = Pins(pinning.get("shapes") or {}, pinning.get("dims") or {}, pinning.get("values") or {})
-    declared, load_with = _opened(resolve(model), pinning.get("signature"), pins)
-    needed = {name: value for name, value in declared.items() if name not in pins.values}
-    images, frames = pinning.get("images"), None
-    if (input_format := pinning.get("input_format")) is not None:
-        frames = Frames(input_format, needed, images)
-        needed, images = frames.declared(needed), ImageOptions(layout="nhwc")
+    opened = _Opened(model, pinning)
     if (inputs := pinning.get("inputs")) is not None:
+        needed, frames = opened.fed(opened.declared), opened.frames
+        images = ImageOptions(layout="nhwc") if frames else pinning.get("images")
         shapes = read_samples(inputs, needed, images, states=possible_states(needed, state)).shapes
-        pins = replace(pins, sample_shapes=frames.own_shapes(shapes) if frames else dict(shapes))
-    loaded = load_with(pins)
-    return frames.taken_by(loaded) if frames else loaded
+        opened.pins = replace(
+            opened.pins, sample_shapes=frames.own_shapes(shapes) if frames else shapes
+        )
+    loaded = opened.load(opened.pins)
+    return opened.frames.taken_by(loaded) if opened.frames else loaded
 
 
-def _opened(
-    model: ModelLike, signature: str | None, pins: Pins
-) -> tuple[Mapping[str, Value], Callable[[Pins], Model]]:
-    """The inputs that a model of either format declares, and what loads it."""
-    if is_tflite(model):
-        from opfit.formats.tflite import load as tflite  # Late: it brings in every converter.
+def pinned_inputs(model: ModelLike, **pinning: Unpack[Pinning]) -> dict[str, Value]:
+    """The inputs that the user must feed, as the options fix them, without reading the nodes."""
+    opened = _Opened(model, pinning)
+    return opened.fed(opened.pin(opened.pins))
 
-        entry = tflite.open_entry(Path(model), signature)
-        return tflite.declared_inputs(entry, pins), partial(tflite.load, entry)
-    source = open_model(model)
-    if signature is not None:
-        raise OpfitError("Only a TFLite model has signatures.", "Leave out --signature.")
-    return declared_inputs(source), partial(load, source)
+
+class _Opened:
+    """A model of either format, with the user's pins in terms of its own inputs."""
+
+    def __init__(self, model: ModelLike, pinning: Pinning) -> None:
+        if unknown := sorted(pinning.keys() - Pinning.__annotations__.keys()):
+            raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
+        shapes, values = pinning.get("shapes") or {}, pinning.get("values") or {}
+        self.pins = Pins(shapes, pinning.get("dims") or {}, values)
+        self.frames: Frames | None = None
+        self.load: Callable[[Pins], Model]
+        self.pin: Callable[[Pins], dict[str, Value]]
+        model, signature = resolve(model), pinning.get("signature")
+        if is_tflite(model):
+            from opfit.formats.tflite import load as tflite  # Late: ONNX needs none of it.
+
+            entry = tflite.open_entry(Path(model), signature)
+            self.declared = tflite.declared_inputs(entry, self.pins)
+            self.load, self.pin = partial(tflite.load, entry), partial(tflite.pinned_inputs, entry)
+        else:
+            self.declared = declared_inputs(source := open_model(model))
+            self.load, self.pin = partial(load, source), partial(pin, self.declared)
+            if signature is not None:
+                raise OpfitError("Only a TFLite model has signatures.", "Leave out --signature.")
+        if (input_format := pinning.get("input_format")) is not None:
+            self.frames = Frames(input_format, self.fed(self.declared), pinning.get("images"))
+            self.pins = replace(self.pins, shapes=self.frames.own_shapes(shapes))
+
+    def fed(self, inputs: Mapping[str, Value]) -> dict[str, Value]:
+        needed = {k: x for k, x in inputs.items() if k not in self.pins.values and not x.constant}
+        return self.frames.declared(needed) if self.frames else needed

@@ -49,6 +49,8 @@ class Frames:
                 "Give --layout if its channels are open, or leave out --input-format.",
             )
         self._layouts: dict[str, Layout] = coloured or images
+        first = (name for name, layout in self._layouts.items() if layout == "nchw")
+        self._channels_first = {name: _channels(declared[name], "nchw") for name in first}
 
     def declared(self, inputs: Mapping[str, Value]) -> dict[str, Value]:
         """The inputs as they will be."""
@@ -56,9 +58,12 @@ class Frames:
         return {**inputs, **frames}
 
     def own_shapes(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Sequence[int]]:
-        """From the shapes of samples to those that the model's own inputs then have."""
-        first = (name for name, layout in self._layouts.items() if layout == "nchw")
-        return {**shapes, **{name: _moved(shapes[name], -1, -3) for name in first}}
+        """The shapes of the model's own inputs. A frame's may be given in either order."""
+        own = dict(shapes)
+        for name, count in self._channels_first.items():
+            if len(shape := own.get(name, ())) > 2 and shape[-1] == count != shape[-3]:
+                own[name] = _moved(shape, -1, -3)
+        return own
 
     def taken_by(self, model: Model) -> Model:
         graph, new, found = model.graph, dict[Value, Value](), {}

@@ -72,7 +72,7 @@ def load(entry: Entry, pins: Pins) -> Model:
     (source, signature), subgraph = entry, entry.signature.subgraph
     if not subgraph.outputs:
         raise OpfitError("The model has no outputs.", CONVERT_AGAIN)
-    inputs = _pinned(entry, pins)
+    inputs = pinned_inputs(entry, pins)
     require_static(inputs)
     register({op.op for each in source.subgraphs for op in each.operators})
     changing: Collection[Hashable] = ()
@@ -117,7 +117,7 @@ def _by_tensor_name(pins: Pins, signature: Signature) -> Pins:
     return replace(pins, shapes=shapes, values=values)
 
 
-def _pinned(entry: Entry, pins: Pins) -> dict[str, Value]:
+def pinned_inputs(entry: Entry, pins: Pins) -> dict[str, Value]:
     inputs = pin(declared_inputs(entry, pins), _by_tensor_name(pins, entry.signature))
     for x, tensor in zip(inputs.values(), _named(entry.signature.subgraph.inputs).values()):
         if x.dims and x.dims[0] == _BATCH:  # Other axes were pinned, and this one was not.
