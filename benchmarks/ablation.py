@@ -26,8 +26,8 @@ from opfit.quantize.mixed_precision.sensitivity import rounding_noises
 
 CHANGES = [
     "none",
-    *("clip_weight=1", "least_importance=1", "channel_clip_weight=0.1", "doubt_power=99"),
-    *("coherence=0", "weight_noise=1", "least_benefit=1", "worth_factors=0", "shrinkage=0"),
+    *("clip_weight=1", "least_importance=1", "channel_clip_weight=10", "doubt_power=99"),
+    *("least_benefit=1", "worth_factors=0", "shrinkage=0"),
     *("worth_a_gain=0.1", "hessian_block=1536", "hessian_rows=512", "gradient_samples=2"),
     *("rotate-residuals", "add-channel-gains", "equalize-channels", "compensate-rounding"),
 ]
@@ -64,7 +64,7 @@ def measure(case: Case, target: str, change: str, memory: dict) -> list[float]:
         raise Measured(figures(simulator, simulation, unseen, memory))
 
     # What the float model gives is measured once, unless the change bears on that.
-    shared = {} if settings.keys() & {"coherence", "gradient_samples"} else memory
+    shared = {} if settings.keys() & {"gradient_samples"} else memory
     with (
         patch.object(driver, "tune", tune),
         patch.object(QuantizationConfig, "_measured", shared),

@@ -70,6 +70,7 @@ def test_masks_decisions_and_embeddings_have_their_usual_measures():
     two = Masks(("y",), 1), [[[1, 1, 0, 0], [0, 0, 1, 1]]], [[[1, 0, 0, 0], [0, 1, 1, 1]]]
     assert score(*two) == pytest.approx((1 / 2 + 2 / 3) / 2)
     assert score(Decisions(("y",)), [[0.9, 0.6, 0.1, 0]], [[0.8, 0.4, 0.1, 0]]) == 0.5
+    assert score(Decisions(("y",)), [[0.1]], [[0.4]]) == 1
     assert score(Embedding(("y",), None), [[[2, 0], [0, 0]]], [[[1, 0], [0, 1]]]) == pytest.approx(
         0.5**0.5
     )

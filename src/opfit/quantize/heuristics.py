@@ -17,10 +17,7 @@ class Heuristics:
     """As `clip_weight`, for the tail of one channel."""
     doubt_power: float = 4
     """The lower, the more room an unsteady channel keeps for values that no sample showed."""
-    coherence: float = 0.05
-    """The share of a channel's rounding error that is the same at all its positions."""
-    weight_noise: float = 0.3
-    """The share of the weights' rounding noise that GPTQ and bias correction leave."""
+
     least_benefit: float = 1.5
     """By what factor equalizing must lower a region's noise, since it takes room from channels."""
     worth_factors: float = 0.002

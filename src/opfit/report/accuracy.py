@@ -23,7 +23,9 @@ _OUTCOME_TONES = {"match": Span("match", "good"), "mismatch": Span("mismatch", "
 
 
 def accuracy_figures(result: FitResult) -> list[Figure]:
-    found = [_verified("In float", result.verification)]
+    # A model that came quantized is verified in its own integers, which is all there is to measure.
+    has_own_scales = result.is_rounded and not result.quantization and "int" in (result.arithmetic or "")
+    found = [_verified("As it came" if has_own_scales else "In float", result.verification)]
     if result.approximation:
         found.append(_verified("Approximated", result.approximation))
     if report := result.quantization or result.unquantized:
@@ -32,7 +34,7 @@ def accuracy_figures(result: FitResult) -> list[Figure]:
         found.append(figure._replace(remark=figure.remark + beyond))
     elif result.arithmetic is None and not result.failure:
         found.append(Figure(f"In {result.precision}", "not measured", "add --calibration"))
-    elif result.is_rounded and not result.failure:
+    elif result.is_rounded and not (result.failure or has_own_scales):
         found.append(Figure(f"In {result.arithmetic}", "not measured", "the device will run it so"))
     return found
 

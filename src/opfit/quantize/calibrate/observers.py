@@ -103,8 +103,7 @@ class Channels:
             self.energy += (energy - self.energy) / self._samples
 
     def weigh(self, gradient: Array) -> None:
-        together = np.square(channel_sums(gradient, self._axis))
-        found = channel_dots(gradient, gradient, self._axis) + HEURISTICS.coherence * together
+        found = channel_dots(gradient, gradient, self._axis)
         self._gradients += 1
         self.importance += (np.nan_to_num(found, posinf=0) - self.importance) / self._gradients
 
@@ -198,9 +197,6 @@ def by_channel(x: Array, axis: int) -> Array:
     """As [before, channels, after]."""
     return x.reshape(math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
 
-
-def channel_sums(x: Array, axis: int) -> Array:
-    return np.asarray(np.einsum("bca->c", by_channel(x, axis)))
 
 
 def channel_dots(a: Array, b: Array, axis: int) -> Array:

@@ -115,9 +115,7 @@ class _Sides:
         return cls(
             form,
             peaks * np.float32(not is_exact),
-            (np.ones(groups) if form.is_norm else x.energy)
-            * taps
-            * (1 if form.is_channel_scale else HEURISTICS.weight_noise),
+            (np.ones(groups) if form.is_norm else x.energy) * taps,
             y.importance,
             scheme.weights.per_channel and not form.is_channel_scale,
             np.ones(groups * inputs),
