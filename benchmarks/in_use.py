@@ -71,9 +71,10 @@ def speak(target: str, out: Path, folder: Path) -> str:
         expected, actual = original.run(feeds)["output"], opfit.run(out, feeds)["output"]
         work = fixed + tile * math.ceil(expected.size / last.size[0])
         growth = work / (fixed + per_sample * expected.size) - 1
-        lines.append(
-            f"{expected.size} samples: {sqnr(expected, actual):.0f} dB, {growth:+.0%} work"
-        )
+        # A duration that is a whole number of frames, to within rounding, may tip either way.
+        same = actual.shape == expected.shape
+        match = f"{sqnr(expected, actual):.0f} dB" if same else f"{actual.size} from the stages"
+        lines.append(f"{expected.size} samples: {match}, {growth:+.0%} work")
     return "\n  ".join(lines)
 
 
