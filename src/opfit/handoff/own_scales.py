@@ -143,11 +143,9 @@ def without_frames(graph: Graph) -> tuple[Graph, dict[str, Normalization]]:
         if trace(image)[1] != View.transposing(frame.shape, _NCHW):
             continue
         mean = np.full(frame.shape[3], float(encoding.zero_point))
-        if step and step.op == "Add" and step.operands[1].dims == (frame.shape[3], 1, 1):
-            shift = step.operands[1]
-            image, mean = (
-                (step.y, mean - shift.data.ravel() / scale) if shift.constant else (image, mean)
-            )
+        shift = step.operands[1] if step and step.op == "Add" else None
+        if step and shift and shift.constant and shift.dims == (frame.shape[3], 1, 1):
+            image, mean = step.y, mean - shift.data.ravel() / scale
         inputs[name] = images[image] = image.twin(name)
         found[name] = Normalization(mean.tolist(), scale)
     if not found:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from opfit.errors import OpfitError, suggest
 from opfit.formats.onnx.load import Model
+from opfit.formats.onnx.shape_arithmetic import mark_shape_arithmetic
 from opfit.formats.preprocessing import Preprocessing
 from opfit.ir.builder import Builder, rebuild
 from opfit.ir.graph import FLOAT32, FLOATS, INT64, Graph, Node, Origin, Value
@@ -70,10 +71,8 @@ class Frames:
         inputs = self.declared(graph.inputs)
         for name, layout in self._layouts.items():
             x, b = graph.inputs[name], Builder()
-            b.origin, options = (
-                Origin((f"{name}/preprocessing",)),
-                for_input(graph, x, self._options),
-            )
+            b.origin = Origin((f"{name}/preprocessing",))
+            options = for_input(graph, x, self._options)
             found[name] = steps = preprocessing_for(x.dtype, _channels(x, layout), layout, options)
             black_and_white = np.repeat([[0], [255]], len(steps.channels), 1)
             require_room(steps, black_and_white, f"The pixels for {name!r}")
@@ -83,13 +82,11 @@ class Frames:
                 new[x] = _rounded(b, _computed(b, inputs[name], steps), steps)
 
         def keep(old: Node, node: Node) -> Sequence[Value] | None:
-            if old.y in prepared:
-                return [prepared[old.y]]
             node.written_as = old.written_as
-            return None
+            return [new[old.y]] if old.y in new else None
 
-        prepared = dict(new)
         framed = Graph(inputs, rebuild(graph, keep, new).outputs, graph.domains)
+        mark_shape_arithmetic(framed)
         return replace(model, graph=framed, preprocessing=found)
 
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opfit.analysis.work import macs
 from opfit.ir import params
 from opfit.ir.builder import Builder, rebuild
 from opfit.ir.graph import FLOAT32, FLOATS, Array, Graph, Node, Origin, Value
@@ -43,32 +44,22 @@ def fold_preprocessing(
     graph: Graph, accepts: Callable[[Node], bool], pinned: Collection[Node]
 ) -> Graph:
     found = {x: pixels for x in graph.inputs.values() if (pixels := _as_frame(x))}
-    if not found or not any(node.op == "Conv" for node in graph.nodes):
+    if not found or not any(map(macs, graph.nodes)):
         return graph
-    for node in graph.nodes:
-        if (
-            node not in pinned
-            and node.static
-            and node.activations
-            and all(x in found for x in node.activations)
-        ):
+    for node in (each for each in graph.nodes if each.static and each not in pinned):
+        if node.activations and all(x in found for x in node.activations):
             with suppress(Declined):
                 found.update(zip(node.outputs, _traced(node, [found[x] for x in node.activations])))
     folder = _Folder(accepts)
 
-    def replace(old: Node, node: Node) -> Sequence[Value] | None:
-        pad = old.x.made_by("Pad") if old.op == "Conv" else None
-        source = (
-            pad.x
-            if pad and pad not in pinned and _pads_with_zeros(pad)
-            else old.inputs[0]
-            if old.inputs
-            else None
-        )
-        if source in found and old not in pinned and _takes_weights(old, found[source]):
-            return [folder.convolution(old, found[source], pad)]
-        if old.y in found and old.y.dtype in FLOATS and _saves_nodes(found[old.y]):
-            return [folder.tensor(found[old.y], old.y)] if len(old.outputs) == 1 else None
+    def replace(old: Node, _: Node) -> Sequence[Value] | None:
+        if old.op == "Conv" and old not in pinned:
+            pad = old.x.made_by("Pad")
+            pad = pad if pad and pad not in pinned and _pads_with_zeros(pad) else None
+            if (x := found.get((pad or old).x)) and _takes_weights(old, x):
+                return [folder.convolution(old, x, pad)]
+        if (y := found.get(old.y)) and len(old.outputs) == 1 and _saves_nodes(y):
+            return [folder.tensor(y, old.y)]
         return None
 
     return rebuild(graph, replace)
@@ -78,9 +69,8 @@ def _as_frame(x: Value) -> _Pixels | None:
     if x.dtype != _UINT8 or not x.static or x.rank not in (3, 4) or not (axes := _frame_axes(x)):
         return None
     count = x.shape[axes.index("c")]
-    return _Pixels(
-        x, _labelled(axes, x.shape), np.arange(count), np.ones(count), np.zeros(count), Origin()
-    )
+    unchanged = np.arange(count), np.ones(count), np.zeros(count)
+    return _Pixels(x, _labelled(axes, x.shape), *unchanged, Origin())
 
 
 def _frame_axes(frame: Value) -> str | None:
@@ -184,9 +174,8 @@ def _takes_weights(node: Node, x: _Pixels) -> bool:
 
 def _saves_nodes(x: _Pixels) -> bool:
     """A Cast or a view alone is as short as it can be."""
-    return len(x.channels) == x.frame.shape[(_frame_axes(x.frame) or "").index("c")] and bool(
-        x.shift.any() or (x.scale != 1).any()
-    )
+    count = x.frame.shape[(_frame_axes(x.frame) or "").index("c")]
+    return len(x.channels) == count and bool(x.shift.any() or (x.scale != 1).any())
 
 
 class _Folder:
@@ -206,9 +195,8 @@ class _Folder:
         offsets = (known(bias) if bias else 0) + np.einsum("ochw,c->o", weights, shift)
         folded = np.einsum("ochw,cf->ofhw", weights, mixing)
         b.origin = conv.origin.merged(x.origin).through(FOLD_PREPROCESSING)
-        return b.like(conv, image, *(b.constant(each, image.dtype) for each in (folded, offsets)))[
-            0
-        ]
+        parameters = (b.constant(each, image.dtype) for each in (folded, offsets))
+        return b.like(conv, image, *parameters)[0]
 
     def tensor(self, x: _Pixels, like: Value) -> Value:
         """For any other reader: one operator on the frame at most."""
@@ -218,35 +206,29 @@ class _Folder:
         else:
             image = self._mixed(image, mixing, shift)
         order = sorted(range(4), key=lambda axis: x.axes.find("nchw"[axis]))
-        return b.cast(
-            b.view(image, View(View.transposing(image.shape, order).digits, like.shape)), like.dtype
-        )
+        view = View(View.transposing(image.shape, order).digits, like.shape)
+        return b.cast(b.view(image, view), like.dtype)
 
     def _read(self, x: _Pixels) -> tuple[Value, Array, Array]:
         """The frame as a float NCHW image, with the matrix and the shift that lead on to `x`."""
         b, frame, axes = self._b, x.frame, _frame_axes(x.frame) or ""
         b.origin = x.origin.through(FOLD_PREPROCESSING)
         means = -x.shift / x.scale
-        step, zero = (
-            float(np.float32(abs(x.scale).max())),
-            int(np.clip(np.rint(means.mean()), 0, 255)),
-        )
+        # The largest scale stays on the input, so that no weight sinks under float16's range.
+        step = float(np.float32(abs(x.scale).max()))
+        zero = int(np.clip(np.rint(means.mean()), 0, 255))
         reader = b.op("DequantizeLinear", frame, np.array(step, FLOAT32), np.array(zero, _UINT8))
         if not (reader.producer and self._accepts(reader.producer)):
             reader, step, zero = b.cast(frame, FLOAT32), 1.0, 0
         if (frame, step, zero) not in self._images:
             view = View.transposing(frame.shape, [axes.index(a) for a in "nchw" if a in axes])
-            self._images[frame, step, zero] = b.view(
-                reader, View(view.digits, (1, *view.shape)[-4:])
-            )
+            batched = View(view.digits, (1, *view.shape)[-4:])
+            self._images[frame, step, zero] = b.view(reader, batched)
         image = self._images[frame, step, zero]
         mixing = np.eye(image.shape[1])[x.channels] * (x.scale / step)[:, None]
         mixing = np.where(abs(mixing - 1) < 1e-6, 1, mixing)
-        return (
-            image,
-            mixing,
-            np.where(abs(zero - means) < _NEGLIGIBLE_LEVELS, 0, (zero - means) * x.scale),
-        )
+        left = np.where(abs(zero - means) < _NEGLIGIBLE_LEVELS, 0, zero - means)
+        return image, mixing, left * x.scale
 
     def _centred(self, image: Value, mixing: Array, shift: Array) -> tuple[Value, Array, Array]:
         """The same map with no shift left, which the zeros of a padding would lack."""

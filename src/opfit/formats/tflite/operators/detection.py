@@ -66,10 +66,8 @@ def _post_process(g: Importer, op: Operator) -> None:
     _, box_count, columns = g.shape(op.operands[1])
     if min(most, count, per_box) < 1 or not 0 <= columns - count <= 1:
         raise ShapeError("its counts of detections or classes are out of range")
-    boxes, scores = (
-        _decoded(b, encoded, anchors, options),
-        b.slice(scores, 2, columns - count, columns),
-    )
+    boxes = _decoded(b, encoded, anchors, options)
+    scores = b.slice(scores, 2, columns - count, columns)  # Less the background.
     least = np.nextafter(np.float32(threshold), -np.inf)  # ONNX drops a score that equals it.
     if options.get("use_regular_nms"):
         require(per_box == 1, "it has room for several classes of a box, which it never fills")
