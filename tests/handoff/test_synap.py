@@ -112,6 +112,20 @@ def test_the_products_of_an_unrolled_cell_are_integer(tmp_path):
     assert {kind for _, kind in operators(path)} == {"UINT8"}
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x[1,4,20] #w[4,4,3] | c = Conv(x, w) t = Tanh(c) y = Conv(t, w)",
+        "x[1,4,6,6] #w[4,4,3,3] #p[4,4,1,1] #s=[1,4,1,16] #o=[1,4,4,4] | c = Conv(x, w) "
+        "r = Reshape(c, s) d = Conv(r, p) t = Tanh(d) u = Reshape(t, o) y = Conv(u, w)",
+    ],
+)
+def test_no_reshape_stands_between_layers_that_work_pixel_by_pixel(text, tmp_path):
+    path = fitted_on(tmp_path, text, min_sqnr=0).folder / "vendor/stage-0/model.tflite"
+    names = " ".join(name for name, _ in operators(path))
+    assert "CONV_2D TANH CONV_2D" in names and "CONV_2D RESHAPE CONV_2D" not in names
+
+
 def test_an_input_that_is_nhwc_already_is_not_turned(tmp_path):
     text = "x[1,8,6,3] #w[4,3,3,3] | t = Transpose<perm=[0,3,1,2]>(x) y = Conv(t, w)"
     folder = fitted_on(tmp_path, text).folder

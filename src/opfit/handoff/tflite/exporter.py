@@ -57,7 +57,10 @@ class Exporter(Expander):
 
     def hold(self, value: Value, stored: Tensor, order: Order) -> None:
         view = View.transposing(stored.shape, np.argsort(order).tolist())
-        self._held[value] = _Held(stored, View(view.digits, value.shape))
+        self.hold_view(value, stored, View(view.digits, value.shape))
+
+    def hold_view(self, value: Value, stored: Tensor, view: View) -> None:
+        self._held[value] = _Held(stored, view)
 
     def alias(self, value: Value, same: Value) -> None:
         if same.constant:
@@ -94,6 +97,16 @@ class Exporter(Expander):
         for step in [both] if (both := view.then(wanted)) else [view, wanted]:
             stored = self.emitter.moved(stored, step)
         return stored if form is None else self.emitter.converted(stored, form)
+
+    def storage(self, value: Value) -> tuple[tuple[int, ...], View]:
+        """The shape of the tensor behind a value, and how the value reads it."""
+        stored, view = self._held[value]
+        return stored.shape, view
+
+    def read_stored(self, value: Value, form: Encoding | DType) -> Tensor:
+        if value.constant:
+            return constant(value.data, form)
+        return self.emitter.converted(self._held[value].tensor, form)
 
     def form_of(self, value: Value) -> Encoding | DType:
         if value.constant:

@@ -18,6 +18,9 @@ from opfit.ir.graph import FLOAT32, INT32, INT64, Array, DType, Node, Value
 from opfit.quantize.qdq.encoding import Encoding
 from opfit.rewrites.base import known, require
 
+_NCHW = (0, 3, 1, 2)
+_POINTWISE = params.Window((1, 1), (1, 1), (1, 1), (0, 0, 0, 0))
+
 
 def convolution(e: Exporter, node: Node, relu: bool = False) -> None:
     x, weights, y = node.x, node.operands[1], node.y
@@ -37,6 +40,9 @@ def convolution(e: Exporter, node: Node, relu: bool = False) -> None:
     kernel = kernel.transpose(1, 2, 3, 0) if is_depthwise else kernel.transpose(NHWC)
     filters = _weights(kernel, w_form, 3 * is_depthwise)
     operands = [filters, _bias(node.input(2), y.shape[1], x_form, filters)]
+    if op != "TRANSPOSE_CONV" and window == _POINTWISE and (stored := _stored_image(e, x)):
+        x = e.transpose(e.reshape(e.transpose(x, NHWC), stored), _NCHW)
+        y = Value(y.dtype, (*y.shape[:2], *x.shape[2:]))
     image, options = e.read(x, NHWC, x_form), _strides(window)
     if op == "TRANSPOSE_CONV":
         result = _transposed(e, image, operands, window, y, y_form)
@@ -144,6 +150,12 @@ def _batched_product(e: Exporter, node: Node) -> None:
 
 def _as_image(e: Exporter, x: Value) -> Value:
     return e.reshape(x, (*x.shape[:2], 1, x.shape[2]))
+
+
+def _stored_image(e: Exporter, x: Value) -> tuple[int, ...] | None:
+    """The NHWC shape that has the same pixels in other rows, if they are stored so."""
+    shape, _ = e.storage(x) if not x.constant else ((), None)
+    return shape if len(shape) == 4 and (shape[0], shape[3]) == x.shape[:2] else None
 
 
 def _window_2d(node: Node) -> params.Window:

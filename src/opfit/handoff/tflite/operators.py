@@ -11,7 +11,7 @@ from tflite import MirrorPadMode, TensorType
 
 from opfit.formats.tflite.model import Tensor
 from opfit.handoff.tflite import layers
-from opfit.handoff.tflite.emitter import indices
+from opfit.handoff.tflite.emitter import indices, tensor
 from opfit.handoff.tflite.exporter import NHWC, Conversion, Exporter
 from opfit.ir import params
 from opfit.ir.graph import INT32, Node, Value
@@ -71,7 +71,22 @@ def elementwise(e: Exporter, node: Node) -> None:
             options["approximate"] = node["approximate"] == "tanh"
         case "LeakyRelu":
             options["alpha"] = node["alpha"]
-    e.compute(_ELEMENTWISE[node.op], node.y, *_aligned(e, node), **options)
+    _pointwise(e, _ELEMENTWISE[node.op], node, **options)
+
+
+def _pointwise(e: Exporter, op: str, node: Node, **options: Any) -> None:
+    """In the shape that its inputs are stored in, if they share one.
+
+    Acuity puts two Transposes around a Reshape between images, so that is worth avoiding.
+    """
+    held = {e.storage(x) for x in node.activations}
+    constants = [x for x in node.operands if x.constant]
+    if len(held) > 1 or any(x.rank for x in constants) or max(len(s) for s, _ in held) > 4:
+        return e.compute(op, node.y, *_aligned(e, node), **options)
+    ((shape, view),) = held
+    *forms, result = e.forms(op, *node.operands, node.y)
+    inputs = [e.read_stored(x, form) for x, form in zip(node.operands, forms)]
+    return e.hold_view(node.y, e.emitter.emit(op, inputs, tensor(shape, result), **options), view)
 
 
 def clip(e: Exporter, node: Node) -> None:
