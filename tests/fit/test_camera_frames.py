@@ -80,6 +80,12 @@ def test_pictures_are_read_raw_and_pin_the_size(tmp_path):
     )
 
 
+def test_sizes_may_be_given_in_either_order(tmp_path):
+    original, shapes = model(dims=(1, 3, "h", "w")), {"image": [(1, 3, 8, 10), (1, 12, 12, 3)]}
+    assert opfit.fit(original, "sima", tmp_path / "out", shapes=shapes, **RAW).fits
+    assert opfit.run(tmp_path / "out", FRAME).outputs["y"].shape == (1, 4, 8, 10)
+
+
 def test_synap_prepares_frames_itself_for_a_float_stage(tmp_path):
     opfit.fit(
         model(), "synap", tmp_path / "out", images=ImageOptions(mean=MEAN, scale=SCALE), **RAW

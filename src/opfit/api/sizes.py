@@ -13,11 +13,11 @@ from msgspec import structs
 
 from opfit.analysis.input_roles import role_of
 from opfit.api.blueprint import Blueprint
-from opfit.api.check import Pinning, images_for, load_pinned, samples_for, states_of
+from opfit.api.check import Pinning, images_for, load_pinned, pinned_inputs, samples_for, states_of
 from opfit.errors import OpfitError
 from opfit.evaluate.state import States, possible_states
 from opfit.formats.onnx.load import Model
-from opfit.formats.onnx.pins import Pins, pin, require_static
+from opfit.formats.onnx.pins import Pins, require_static
 from opfit.formats.onnx.source import ModelLike
 from opfit.ir.graph import OPAQUE, Graph, Value
 from opfit.pipeline.parts import Part, Settings
@@ -60,9 +60,9 @@ def sized(
 ) -> Blueprint:
     choices, inputs = _choices(pinning), pinning.get("inputs")
     is_plain = len(choices) == 1 and not (tokenizer and is_text(inputs))
-    first = _with(pinning, choices[0], inputs) if is_plain else _with(pinning, Pins(), None)
-    opened = load_pinned(model, state, **first)
-    declared = [pin(opened.graph.inputs, Pins() if is_plain else each) for each in choices]
+    opened = load_pinned(model, state, **_with(pinning, choices[0], inputs if is_plain else None))
+    others = (pinned_inputs(model, **_with(pinning, each, None)) for each in choices)
+    declared = [dict(opened.graph.inputs)] if is_plain else list(others)
     given = [
         _tokenized(each, tokenizer, declared) if tokenizer and is_text(each) else each
         for each in (inputs, calibration)

@@ -114,7 +114,11 @@ class Decisions(Task):
 
     def score(self, feeds: Tensors, reference: Tensors, result: Tensors) -> tuple[float, float]:
         a, b = (each[self.outputs[0]] > 0.5 for each in (reference, result))
-        return (float((a == b).item()), 1) if a.size == 1 else (float((a & b).sum()), float((a | b).sum()))
+        return (
+            (float((a == b).item()), 1)
+            if a.size == 1
+            else (float((a & b).sum()), float((a | b).sum()))
+        )
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,9 @@ _OUTCOME_TONES = {"match": Span("match", "good"), "mismatch": Span("mismatch", "
 
 def accuracy_figures(result: FitResult) -> list[Figure]:
     # A model that came quantized is verified in its own integers, which is all there is to measure.
-    has_own_scales = result.is_rounded and not result.quantization and "int" in (result.arithmetic or "")
+    has_own_scales = (
+        result.is_rounded and not result.quantization and "int" in (result.arithmetic or "")
+    )
     found = [_verified("As it came" if has_own_scales else "In float", result.verification)]
     if result.approximation:
         found.append(_verified("Approximated", result.approximation))

@@ -198,7 +198,6 @@ def by_channel(x: Array, axis: int) -> Array:
     return x.reshape(math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
 
 
-
 def channel_dots(a: Array, b: Array, axis: int) -> Array:
     """The sum of the products in each channel."""
     a, b = by_channel(a, axis), by_channel(b, axis)
