@@ -5,23 +5,28 @@
 default    fit at the default floor
 narrow     fit with no floor, so that all stays 8-bit
 peer       onnxruntime's quantizer, per channel, by min-max and by percentile
+aimet      Qualcomm's AIMET, all 8-bit and in mixed precision (set AIMET to a Python that has it)
+depth      the default fit on made-up networks of 8 to 64 blocks
 memory     the default fit on 64 samples and on ten times as many
 htp        the simulation of snpe-htp against Qualcomm's simulator (needs the `htp` extra)
 
 A model's subfolder holds model.onnx, inputs.npz, calibration.npz and evaluation.npz. Each run is
-a process of its own, and its time and peak memory include loading, rewriting and verifying.
+a process of its own, and its CPU time and peak memory include loading, rewriting and verifying.
 The unseen figure is a plain ratio that owes nothing to opfit's evaluator: over real tokens where
 there is padding, and the worse of boxes and scores for a detector.
 """
 
 import argparse
 import multiprocessing
+import os
+import subprocess
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import onnx
 from cases import Case, cases
 
 import opfit
@@ -35,6 +40,7 @@ from opfit.session import Session
 
 TARGETS = {"default": ["sima", "spacemit", "synap", "snpe-htp"], "narrow": ["sima", "snpe-htp"]}
 BOX_ROWS = 4
+_EXACT: dict = {}
 SIMULATED_SAMPLES = 3  # One of minilm takes the simulator half a minute.
 
 
@@ -62,28 +68,32 @@ def stage_files(folder: Path) -> list[Path]:
 def against_float(
     case: Case, files: list[Path], evaluation: Path, most: int | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    feeds = samples(evaluation)[:most]
-    return outputs([Session(case.model)], feeds), outputs([*map(Session, files)], feeds)
+    feeds = samples(evaluation, most)
+    if (case.name, most) not in _EXACT:
+        _EXACT[case.name, most] = outputs([Session(case.model)], feeds)
+    return _EXACT[case.name, most], outputs([*map(Session, files)], feeds)
 
 
 def as_read(case: Case, expected: np.ndarray, actual: np.ndarray) -> str:
     samples = np.load(case.model.with_name("evaluation.npz"))
-    if "attention_mask" in samples:
+    if "attention_mask" in samples and expected.ndim == 4:
         real = samples["attention_mask"][: len(expected)].astype(bool)
         return f"{sqnr(expected[real], actual[real]):.1f} dB"
     if expected.ndim == 4 and expected[:, :, BOX_ROWS:].max() <= 1:
         boxes, scores = zip(*(np.split(x, [BOX_ROWS], axis=2) for x in (expected, actual)))
         return f"{sqnr(*scores):.1f} dB in scores, {sqnr(*boxes):.1f} in boxes"
     agreeing = np.mean(expected.argmax(-1) == actual.argmax(-1))
-    return f"{sqnr(expected, actual):.1f} dB, same top-1 in {agreeing:.1%}"
+    labels = np.load(case.model.with_name("labels.npy"))[: len(expected)]
+    right = [np.mean(each.argmax(-1).ravel() == labels) for each in (expected, actual)]
+    lost = f"{100 * (right[0] - right[1]):.1f} points lost"
+    return f"{sqnr(expected, actual):.1f} dB, same top-1 in {agreeing:.1%}, {lost}"
 
 
 def _timed(function, *arguments):
-    start = time.perf_counter()
     result = function(*arguments)
     # Not ru_maxrss, which starts from the parent's.
     peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-    return result, f"{time.perf_counter() - start:.0f} s, {peak / 1024:.0f} MB"
+    return result, f"{time.process_time():.1f} s, {peak / 1024:.0f} MB"
 
 
 def apart(function, *arguments):
@@ -101,7 +111,7 @@ def fit(case: Case, target: str, folder: Path, calibration: Path, floor: float) 
     return (
         f"reported {report.outputs[0].sqnr:.1f} dB, {len(report.raised)} of {len(report.layers)} "
         f"layers promoted, 8-bit weights {report.weights_8bit_share:.1%}, "
-        f"activations {report.activations_8bit_share:.1%}"
+        f"activations {report.activations_8bit_share:.1%}, adding {report.added_milliseconds} ms"
     )
 
 
@@ -142,6 +152,50 @@ def peer(case: Case, _: str, scratch: Path) -> str:
     return ", ".join(figures)
 
 
+def aimet(case: Case, _: str, scratch: Path) -> str:
+    plain, figures = scratch / "plain.onnx", []
+    save(load(case.model, Pins(shapes=case.shapes)).graph, plain, 17)
+    script, calibration = (
+        Path(__file__).with_name("aimet.py"),
+        case.model.with_name("calibration.npz"),
+    )
+    for percent in ("0", "50"):
+        command = [os.environ["AIMET"], script, plain, calibration, percent, scratch / "aimet.onnx"]
+        usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        sides = against_float(
+            case, [scratch / "aimet.onnx"], case.model.with_name("evaluation.npz")
+        )
+        figures.append(
+            f"{percent}% of layers promoted {as_read(case, *sides)} ({usage.splitlines()[-1]})"
+        )
+    return ", ".join(figures)
+
+
+def fit_blocks(count: int, folder: Path) -> None:
+    blocks = "".join(
+        f" a{n} = Conv<pads=[1,1,1,1]>(x{n}, w{n}, b{n}) h{n} = HardSwish(a{n})"
+        f" c{n} = Conv(h{n}, v{n}) x{n + 1} = Add(x{n}, c{n})"
+        for n in range(count)
+    )
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["" : 17]> '
+        f"g (float[1,32,28,28] x0) => (float[1,32,28,28] x{count}) {{{blocks}}}"
+    )
+    random = np.random.default_rng(0)
+    for n in range(count):
+        for name, shape in ((f"w{n}", (32, 32, 3, 3)), (f"b{n}", (32,)), (f"v{n}", (32, 32, 1, 1))):
+            data = random.standard_normal(shape, np.float32) / 16
+            model.graph.initializer.append(onnx.numpy_helper.from_array(data, name))
+    calibration = {"x0": random.standard_normal((64, 1, 32, 28, 28), np.float32)}
+    assert not opfit.fit(model, "snpe-htp", folder, calibration=calibration, min_sqnr=30).failure
+
+
+def depth(_: Case, __: str, scratch: Path) -> str:
+    return "; ".join(
+        f"{n} blocks: {apart(fit_blocks, n, scratch / 'deep')[1]}" for n in (8, 16, 32, 64)
+    )
+
+
 def memory(case: Case, target: str, scratch: Path) -> str:
     figures, path = [], scratch / "repeated.npz"
     arrays = dict(np.load(case.model.with_name("calibration.npz")))
@@ -178,7 +232,9 @@ def htp(case: Case, target: str, scratch: Path) -> str:
     return isolated(simulate, case, folder)
 
 
-JOBS = {"default": accuracy} | {job.__name__: job for job in (narrow, peer, memory, htp)}
+JOBS = {"default": accuracy} | {
+    job.__name__: job for job in (narrow, peer, aimet, depth, memory, htp)
+}
 
 
 def main() -> None:

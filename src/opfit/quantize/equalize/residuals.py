@@ -143,7 +143,7 @@ def rotate(graph: Graph, stream: Stream) -> Graph:
     constants: dict[Node, dict[Value, Array]] = defaultdict(dict)
 
     def turned(data: Array, axis: int) -> Array:
-        return np.moveaxis(np.moveaxis(data, axis, -1) @ rotation, -1, axis)
+        return np.moveaxis(np.tensordot(data, rotation, (axis, 0)), -1, axis)
 
     for (node, x), axis in stream.addends.items():
         constants[node][x] = turned(x.data, axis)
