@@ -63,9 +63,10 @@ def test_a_where_stays_if_what_it_drops_cannot_be_made_finite(text):
     assert "Where" in {node.op for node in without_where(graph).nodes}
 
 
-@pytest.mark.parametrize("name", ["maximum", "elu"])
+@pytest.mark.parametrize("name", ["constant mask", "elu"])
 def test_it_ends_in_one_stage_that_survives_int8(name, tmp_path):
     model, _ = example(START + GUARDS[name] + " y = Conv(e, w)")
+    del model.graph.output[:-1]  # A mask that nothing reads.
     samples = {"x": np.random.default_rng(0).standard_normal((64, 1, 4, 3, 3), np.float32) / 2}
     result = opfit.fit(model, "sima", tmp_path / "out", calibration=samples)
     assert (result.fits, result.failure, result.blamed) == (True, None, ())

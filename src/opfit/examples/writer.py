@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
-import numpy as np
 
 from opfit.examples.models import Recipe, build, recipe_for
 from opfit.folder import plan
@@ -16,6 +15,7 @@ from opfit.folder.staging import staged
 from opfit.ir.graph import Array, Namer
 from opfit.ir.types import type_name
 from opfit.results.plan import FORMAT, Plan, PlanStage, PlanTensor
+from opfit.samples.writing import write_npz
 from opfit.session import Session
 from opfit.targets.catalog import TargetLike, load_target
 from opfit.targets.schema import Target
@@ -62,8 +62,8 @@ def _write(recipe: Recipe, target: Target, folder: Path) -> list[str]:
     model, feeds = build(recipe, target)
     (folder / _MODEL).write_bytes(model.SerializeToString())
     outputs = Session(folder / _MODEL).run(feeds)
-    np.savez(folder / "inputs.npz", allow_pickle=False, **feeds)
-    np.savez(folder / "outputs.npz", allow_pickle=False, **outputs)
+    write_npz(folder / "inputs.npz", feeds)
+    write_npz(folder / "outputs.npz", outputs)
     takes, gives = _describe(feeds), _describe(outputs)
     stage = PlanStage(_MODEL, "accelerator", takes, gives)
     whole = Plan(FORMAT, target.name, target.default_precision, takes, gives, {}, (stage,))

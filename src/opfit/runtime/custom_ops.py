@@ -16,7 +16,7 @@ from opfit.formats.onnx.custom_types import shape_request
 from opfit.ir.builder import rebuild
 from opfit.ir.graph import FLOAT32, FLOATS, OPAQUE, Graph, Node, Value
 from opfit.ir.schemas import schema, split_op
-from opfit.ir.serialize import single_node_model
+from opfit.ir.serialize import COMMON_OPSET, single_node_model
 from opfit.ir.types import type_of
 from opfit.session import RunError, Session
 
@@ -116,7 +116,10 @@ def _is_unknown(node: Node, known: dict[str, bool]) -> bool:
 
 
 def _loads(node: Node) -> bool:
-    model = single_node_model(node.op, node.inputs, node.attrs, len(node.outputs), lambda _: False)
+    count = len(node.outputs)
+    model = single_node_model(
+        node.op, node.inputs, node.attrs, count, lambda _: False, COMMON_OPSET
+    )
     try:
         Session(model.SerializeToString())
     except RunError:

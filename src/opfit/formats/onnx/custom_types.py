@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
@@ -14,7 +15,7 @@ from opfit.formats.onnx.upgrade import Draft
 from opfit.ir.graph import FLOAT32, FLOATS, OPAQUE, Body, Dim, Node, Value
 from opfit.ir.params import trip_count
 from opfit.ir.schemas import schema
-from opfit.ir.serialize import single_node_model
+from opfit.ir.serialize import COMMON_OPSET, single_node_model
 from opfit.ir.shape_inference import ShapeError
 from opfit.ir.types import dtype_of, value_of_type
 from opfit.session import RunError, Session
@@ -22,6 +23,8 @@ from opfit.session import RunError, Session
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
 _RUNTIME_DOMAIN = "com.microsoft::"
 _MAX_INLINE = 64
+_RECENT = ("Attention", "GroupQueryAttention", "SkipLayerNormalization")
+"""Before 1.32, onnxruntime gives these other shapes, or crashes on some of their forms."""
 
 
 def foreign_outputs(draft: Draft, annotations: Sequence[onnx.TypeProto | None]) -> list[Value]:
@@ -109,12 +112,15 @@ def _stacked(value: Value, steps: Dim, axis: int) -> Value:
 def _from_runtime(draft: Draft) -> list[Value] | None:
     if not draft.op.startswith(_RUNTIME_DOMAIN) and "SimplifiedLayerNorm" not in draft.op:
         return None
+    if (name := draft.op.removeprefix(_RUNTIME_DOMAIN)) in _RECENT:
+        _require_recent_runtime(name)
     model = single_node_model(
         draft.op,
         draft.inputs,
         draft.attrs,
         draft.outputs,
         inline=lambda value: bool(value.constant) and value.size <= _MAX_INLINE,
+        opset=COMMON_OPSET,
     )
     try:
         described = Session(model.SerializeToString()).output_types()
@@ -129,6 +135,18 @@ def _from_runtime(draft: Draft) -> list[Value] | None:
         dtype = dtype_of(onnx.TensorProto.DataType.Value(name)) if known else OPAQUE
         outputs.append(Value(dtype, dims or None))  # It reports an unknown rank as no dimensions.
     return _completed(draft, outputs)
+
+
+def _require_recent_runtime(name: str) -> None:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime  # Late: it is slow to import, and reads the line above as it does.
+
+    version = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
+    if version < (1, 32):
+        raise OpfitError(
+            f"The model's {name} needs onnxruntime 1.32 or later.",
+            "Install opfit apart from the vendor's SDK, with pipx.",
+        )
 
 
 def _completed(draft: Draft, outputs: list[Value]) -> list[Value]:

@@ -203,6 +203,10 @@ def concat_in_halves(b: Rewriter, node: Node) -> Value:
     return parts[0]
 
 
+def _is_depth_first(node: Node) -> bool:
+    return node.get("mode") in (None, "DCR")  # SpaceToDepth has no `mode` before onnx 1.23.
+
+
 @rewrite(
     "DepthToSpace",
     "SpaceToDepth",
@@ -215,7 +219,7 @@ def concat_in_halves(b: Rewriter, node: Node) -> Value:
 )
 def blocks_as_transpose(b: Rewriter, node: Node) -> Value:
     """DepthToSpace and SpaceToDepth are a Transpose between Reshapes."""
-    block, is_dcr = node["blocksize"], node["mode"] == "DCR"
+    block, is_dcr = node["blocksize"], _is_depth_first(node)
     batch, channels, height, width = node.x.shape
     if node.op == "SpaceToDepth":
         shape = (batch, channels, height // block, block, width // block, block)
@@ -246,7 +250,7 @@ def blocks_as_conv(b: Rewriter, node: Node) -> Value:
     block, channels, depth = node["blocksize"], node.x.shape[1], node.y.shape[1]
     require_table(depth * depth)
     picks: Array = np.eye(depth, dtype=node.x.dtype)
-    if node["mode"] == "DCR":
+    if _is_depth_first(node):
         picks = picks.reshape(depth, block, block, channels).transpose(0, 3, 1, 2)
     weights, kernel = picks.reshape(depth, channels, block, block), (block, block)
     with b.terminal():

@@ -156,11 +156,14 @@ def fold_into_projection(b: Rewriter, node: Node) -> Value:
     factor = node.operands[1]
     require(factor.scalar and node.x.dims == node.y.dims, "it is no scaling")
     product = b.absorb(node.x, "Einsum")
+    own_origin = b.origin
     heads = b.absorb(product.x, "Reshape")
     b.absorb(heads.x, "Conv")
     require(product.inputs.count(product.x) == 1, "the queries are the keys too")
     (scaled,) = b.like(node, heads.x, b.reshape(factor, ()))
-    return b.like(product, b.like(heads, scaled)[0], *product.inputs[1:])[0]
+    (queries,) = b.like(heads, scaled)
+    b.origin = own_origin  # The product keeps its name, and not the projection's.
+    return b.like(product, queries, *product.inputs[1:])[0]
 
 
 @rewrite(

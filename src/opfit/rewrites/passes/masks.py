@@ -81,6 +81,8 @@ def limit_fills(
     """
     if not attentions:
         return graph, {}
+    if any(node.y.dtype == FLOAT16 for each in attentions for node in each.masking):
+        fill = min(fill, TAME_FILL)  # A wider fill that is cast on the way would be infinite again.
     new: dict[Value, Value] = {}
     tamer = _Tamer(fill_holders(graph), new, fill, name, selects)
     softmaxes = {attention.softmax for attention in attentions}
