@@ -2,6 +2,7 @@
 
 python benchmarks/htp.py operators      check's verdicts against its placement of ONNX's tests
 python benchmarks/htp.py stages DIR...  whether it takes each accelerator stage of a fit whole
+python benchmarks/htp.py models FOLDER  the same, after calibrating each model on shuffled inputs
 """
 
 from __future__ import annotations
@@ -11,8 +12,9 @@ import json
 import multiprocessing
 import os
 import sys
+import tempfile
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from functools import cache
@@ -24,6 +26,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import numpy as np
 import onnxruntime
 import onnxruntime_qnn
+from cases import Case, cases, shuffled_samples
 from operator_tests import Trial, trials
 
 import opfit
@@ -176,7 +179,7 @@ def stage_report(path: Path) -> str:
     return f"{session.partitions} partitions; refused {dict(refused)}, such as {names}"
 
 
-def compare_stages(folders: list[Path]) -> bool:
+def compare_stages(folders: Iterable[Path]) -> bool:
     """Print a line for each accelerator stage, float and quantized. True if all are whole."""
     reports = []
     for folder in folders:
@@ -189,6 +192,18 @@ def compare_stages(folders: list[Path]) -> bool:
     return set(reports) == {"whole"}
 
 
+def compare_models(chosen: list[Case], precision: str | None) -> bool:
+    with tempfile.TemporaryDirectory() as scratch:
+        return compare_stages(calibrated(case, precision, Path(scratch)) for case in chosen)
+
+
+def calibrated(case: Case, precision: str | None, parent: Path) -> Path:
+    pins = {"shapes": case.shapes, "values": case.values}
+    options = {"calibration": shuffled_samples(case), "min_sqnr": -300, "precision": precision}
+    opfit.fit(case.model, "snpe-htp", parent / case.name, verify=False, **pins, **options)
+    return parent / case.name
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -196,7 +211,14 @@ def main() -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("operators").add_argument("-k", default="", help="part of a name")
     commands.add_parser("stages").add_argument("folders", nargs="+", type=Path)
+    models = commands.add_parser("models")
+    models.add_argument("folder", type=Path)
+    models.add_argument("-m", "--model", action="append")
+    models.add_argument("--precision")
     arguments = parser.parse_args()
+    if arguments.command == "models":
+        chosen = cases(arguments.folder, arguments.model)
+        return 0 if compare_models(chosen, arguments.precision) else 1
     if arguments.command == "stages":
         return 0 if compare_stages(arguments.folders) else 1
     compare_operators(arguments.k)
