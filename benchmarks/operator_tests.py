@@ -3,7 +3,8 @@
     python benchmarks/operator_tests.py [-t TARGET]... [-k TEXT] [--sample COUNT] [--verbose]
 
 Each test that onnxruntime passes runs twice: as it is, and with all inputs but the first constant.
-The row "float tensors" has the tests of the second form whose one computed input is a float.
+Two more rows count parts of the second form: where the computed input is a float of any width, and
+where it and all the outputs are float32.
 """
 
 import argparse
@@ -41,10 +42,11 @@ class Trial:
     def forms(self) -> list[str]:
         if "+" not in self.name:
             return ["as it is"]
-        types = [x.dtype for x in self.inputs.values() if x.dtype.kind == "f"]
-        narrow = [dtype for dtype in types if dtype != np.float64]
-        forms = "float tensors", "float tensors, less float64"
-        return ["constant parameters", *compress(forms, (types, narrow))]
+        is_float = any(x.dtype.kind == "f" for x in self.inputs.values())
+        tensors = (*self.inputs.values(), *self.expected.values())
+        is_float32 = is_float and all(x.dtype == np.float32 for x in tensors)
+        subsets = compress(("float tensors", "float32 in and out"), (is_float, is_float32))
+        return ["constant parameters", *subsets]
 
 
 def agrees(trial: Trial, outputs: dict[str, np.ndarray]) -> bool:
