@@ -14,6 +14,7 @@ _TABLES = {
 }
 _OPTIONS = {name.lower(): name for name in vars(schema.BuiltinOptions)}
 _random = np.random.default_rng(0)
+_START = _random.bit_generator.state
 
 
 def weights(*shape):
@@ -29,6 +30,7 @@ def _filled(table, fields):
 
 class File:
     def __init__(self):
+        _random.bit_generator.state = _START  # No file hangs on those made before it.
         self.model = _filled(schema.ModelT(), {"version": 3, "buffers": [schema.BufferT()]})
         self.model.operatorCodes, self.model.subgraphs, self.model.signatureDefs = [], [], []
 
