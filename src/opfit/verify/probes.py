@@ -128,9 +128,10 @@ class _Draw:
             low, high = role.least, min(role.limit - 1, limits.max)
         elif dtype.itemsize == 1:
             low, high = limits.min, limits.max
+        are_codes = dtype.itemsize == 1 and self._style is Style.GUARDED  # Or pixels.
         if self._style is Style.PLAIN:
             low, high = max(low, 0), min(high, 1)
-        elif self._style is not Style.SIGNED and not role.limit:
+        elif self._style is not Style.SIGNED and not role.limit and not are_codes:
             low, high = 1, min(high, _LARGEST_COUNT)
         values = np.array(self._random.integers(low, max(low, high) + 1, shape), dtype)
         if values.size > 2:
