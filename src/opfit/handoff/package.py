@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import msgspec
 from msgspec import Struct
 
 from opfit.handoff.naming import has_plain_names, with_plain_names
@@ -107,7 +107,8 @@ class Package:
         return self.write_lines(name, [*shell.head, "", *commands], shell.newline)
 
     def write_json(self, name: str, content: Any) -> str:
-        return self.write_lines(name, [json.dumps(content, indent=1)])
+        text = msgspec.json.encode(content, enc_hook=lambda scalar: scalar.item())
+        return self.write_lines(name, [msgspec.json.format(text, indent=1).decode()])
 
     def stage_inputs(self, index: int, samples: Sequence[Feeds]) -> Iterator[list[Array]]:
         """What an accelerator stage gets for each sample, in the order of its inputs."""
