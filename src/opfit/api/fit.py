@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import msgspec
 
-from opfit.api.assembly import Assembly, overall
+from opfit.api.assembly import Assembly, Variant, overall
 from opfit.api.blueprint import Blueprint
 from opfit.api.check import Pinning, images_for
 from opfit.api.delivery import joint_plan, require_dump_folder, write_folder, write_passes
@@ -134,6 +134,7 @@ def fit(
         sha256 = pool.submit(checksums, loaded)
         attempt: Blueprint | None = blueprint
         while attempt:
+            variants: list[Variant] = []  # An earlier try's weights go before the next are made.
             variants = Assembly(settings, out.path, pool, name, directory).variants(attempt)
             if (result := overall(variants)).failure:
                 break

@@ -12,8 +12,8 @@ _PARTS = """Each of these is compiled on its own, and has its own README, comman
 tensors. Variants of one graph have the same weights and scales, so a toolchain that shares weights
 between graphs can store them once."""
 _STATE = """Start each state at zero, and after each step copy these outputs to their inputs, as
-`states` in ../plan.json lists them. An output and its input have one encoding, so the copy can be
-of the device's own bytes."""
+`states` in ../plan.json lists them. Where one accelerator stage takes and gives a state, both have
+one encoding, so the copy can be of the device's own bytes."""
 _SIZES = """Take the first of `variants` in ../plan.json whose inputs have your shapes, and run its
 `stages` in order."""
 _PADDED = """For a shorter input take the first that is long enough. Fill the axes under
@@ -24,9 +24,9 @@ _TILES = """The stages that `tiles` in ../plan.json lists run once for each tile
 outputs along their `axis`, and cut them to the value of the tensor that `length` names."""
 _DECODER = """Keep one buffer of {context} rows for each of `decoder.caches` in ../plan.json, at
 first all zeros. A step takes its tokens, their `position` (the count of earlier tokens), and the
-leading rows of each buffer. Write the rows that it gives into the buffer from that position on;
-they have the buffer's encoding. Run `decode` for each new token, and take the next from its
-logits."""
+leading rows of each buffer. Write the rows that it gives into the buffer from that position on.
+Where the accelerator stage itself takes the buffer and gives the rows, both have one encoding. Run
+`decode` for each new token, and take the next from its logits."""
 _PREFILL = """Run `prefill` on the prompt first, a step at a time, with any token as padding in the
 last step and never past the context. If that step was padded, run `decode` on the prompt's last
 token."""

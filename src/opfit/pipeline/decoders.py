@@ -142,7 +142,7 @@ def measured(
         rows, decoding = list[Array](), Decoding(Executor(folder, plan, quantized), text.others)
         for logits in decoding.score(text.tokens, known):
             settings.progress("Scoring held-out text", len(rows), len(feeds))
-            rows.append(logits)
+            rows.append(logits - logits.mean())  # What all of a row's logits share is never read.
         sides.append([{decoder.logits: np.array([pair])} for pair in pairwise(rows)])
     references, results = sides
     exact = [each[decoder.logits] for each in references]
