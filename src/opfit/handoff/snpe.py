@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opfit.handoff.forms import unbatched, with_batch, with_batches
+from opfit.handoff.own_scales import with_own_scales
 from opfit.handoff.package import Feeds, Instructions, Package, command
 from opfit.handoff.scripts import CMD, SH, Sh, Variable
-from opfit.ir.graph import FLOAT32, Graph
+from opfit.ir.graph import FLOAT32
 from opfit.quantize.qdq.encoding import Encoding
 from opfit.quantize.qdq.stage import QuantizedStage
+from opfit.verify.probes import plain_probes
 
 _TEXT = """Convert and quantize with the tools of the Qualcomm AI Runtime SDK: `next.sh` calls the
 snpe- ones, and `qairt.sh` the newer qairt- ones. Either keeps the model's layout for inputs and
@@ -60,21 +62,23 @@ def _is_for_htp(package: Package) -> bool:
 
 
 def _write_stage(package: Package, index: int) -> _Files:
-    stage, here = package.stage(index), f"stage-{index}"
+    stage, here = with_own_scales(package.stage(index)), f"stage-{index}"
     graph, reference = stage.graph, None
     if package.reference is not None:
-        reference = _input_list(package, index, graph, "reference", [package.reference])
+        reference = _input_list(package, index, stage, "reference", [package.reference])
     if all(encoding.is_float for encoding in stage.encodings.values()):
         return _Files(here, package.model(index, graph), [*graph.outputs], reference)
+    # The tools want samples even where, as in a model that came quantized, all is overridden.
+    samples = package.calibration or plain_probes(package.stages[index].whole, 1)
     products = (node for node in graph.nodes if node.op in ("Gemm", "MatMul"))
     weights = (stage.encodings.get(node.operands[1]) for node in products)
     return _Files(
         here=here,
-        model=package.model(index, with_batches(graph)),  # The quantizers want a batch of 1.
+        model=package.save(f"{here}/model.onnx", with_batches(graph)),  # The tools want a batch.
         outputs=[*graph.outputs],
         reference=reference,
         overrides=package.write_json(f"{here}/overrides.json", overrides(stage)),
-        calibration=_input_list(package, index, graph, "calibration", package.calibration),
+        calibration=_input_list(package, index, stage, "calibration", samples),
         has_rows=any(each and each.axis is not None for each in weights),
     )
 
@@ -124,13 +128,16 @@ def _runtime(package: Package) -> list[str]:
 
 
 def _input_list(
-    package: Package, index: int, graph: Graph, kind: str, samples: Sequence[Feeds]
+    package: Package, index: int, stage: QuantizedStage, kind: str, samples: Sequence[Feeds]
 ) -> str:
+    graph = stage.graph
     lines = ["%" + " ".join(graph.outputs)]
     for number, arrays in enumerate(package.stage_inputs(index, samples)):
         entries = []
         for position, (name, array) in enumerate(zip(graph.inputs, arrays)):
             file = f"stage-{index}/{kind}/{number:03}-{position}.raw"
+            if array.dtype.kind != "f" and (codes := stage.encodings.get(graph.inputs[name])):
+                array = (array.astype(np.int64) - codes.zero_point) * codes.scale
             array.astype(FLOAT32).tofile(package.path(file))  # The tools read integers so too.
             entries.append(f"{name}:={file}" if len(arrays) > 1 else file)
         lines.append(" ".join(entries))
