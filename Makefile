@@ -20,7 +20,7 @@ test: $(BIN)/opfit
 test-lowest: $(LOWEST)/opfit
 	$(LOWEST)/pytest -q -n auto tests/cli tests/check/test_check.py tests/folder tests/legalize \
 		tests/evaluate tests/quantize tests/handoff/test_vendors.py \
-		-k "not published_schemas and not rounding_is_that_of_onnxruntime"
+		-k "not (published_schemas or writes_examples or rounding_is_that_of_onnxruntime)"
 
 $(LOWEST)/opfit: pyproject.toml requirements-lowest.txt
 	$(PYTHON) -m venv build/lowest

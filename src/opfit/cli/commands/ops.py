@@ -44,6 +44,7 @@ def _refuse_misspelling(name: str, targets: Sequence[Target]) -> None:
 
 def _write_examples(targets: Sequence[Target], options: Namespace, console: Console) -> Status:
     from opfit.examples import write_examples  # Late: it imports onnx.
+    from opfit.session import RunError
 
     if options.operator or options.search:
         raise OpfitError("--examples covers a whole table.", "Leave out the operator and --search.")
@@ -52,7 +53,11 @@ def _write_examples(targets: Sequence[Target], options: Namespace, console: Cons
     for done, target in enumerate(targets):
         console.progress("Writing examples", done, len(targets))
         folder = root / Path(target.name).name if len(targets) > 1 else root
-        written[str(folder)] = [str(path) for path in write_examples(target, folder)]
+        try:
+            written[str(folder)] = [str(path) for path in write_examples(target, folder)]
+        except RunError as error:  # The newest operators need the newest runtime.
+            cause = f"This onnxruntime cannot run an example: {error}"
+            raise OpfitError(cause, "Upgrade onnxruntime, in an environment apart.") from None
     lines = (
         Paragraph([f"Wrote {counted(len(files), 'model')} to ", Span(folder, "name")])
         for folder, files in written.items()
