@@ -355,3 +355,22 @@ def test_what_accuracy_costs_is_the_change_in_the_estimate(fit):
     promoted, plain = (fit(model, like(feeds), "synap", min_sqnr=floor) for floor in (20, -50))
     before, after = (each.result.after.estimate.milliseconds for each in (plain, promoted))
     assert promoted.report.added_milliseconds == pytest.approx(after - before) != 0
+
+
+def test_gains_are_left_out_where_nothing_stays_in_8_bits(fit):
+    model, feeds = unequal_channels("HardSwish")
+    fitted = fit(model, like(feeds, 32), "spacemit", min_sqnr=55)
+    assert fitted.report.passed and fitted.report.activations_8bit_share == 0
+    assert "add-channel-gains" not in fitted.rewrites
+
+
+def test_the_weights_take_up_what_a_bf16_bias_loses(fit):
+    text = "x[1,16,4,4] #w[8,16,1,1] #b[8] | y = Conv(x, w, b)"
+    weights = normal(8, 16, 1, 1) + 2
+    model, feeds = named(text, w=weights, b=-4 * weights.sum((1, 2, 3)))
+    x = np.float32(4 + np.rint(like(feeds, 96)["x"] * 4) / 32)  # bf16 holds these exactly.
+    mended, plain = (
+        fit(model, {"x": x[:64]}, "sima", min_sqnr=32, skip=[*skip, "add-channel-gains"]).report
+        for skip in ((), ["correct-bias"])
+    )
+    assert mended.outputs[0].sqnr > plain.outputs[0].sqnr + 6

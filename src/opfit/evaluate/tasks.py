@@ -90,7 +90,7 @@ def _last_channels(y: Value, tail: Sequence[Node]) -> int | None:
     ):
         return None
     ends = (y, *(x for node in tail for x in node.activations))
-    products = {x.producer for x in ends if x.producer and macs(x.producer) and x.static}
+    products = {x.producer for x in ends if x.producer and macs(x.producer) and x.static and x.rank}
     widths = {node.y.shape[1 if node.op.startswith("Conv") else -1] for node in products}
     return widths.pop() if len(widths) == 1 else None
 

@@ -15,7 +15,7 @@ from opfit.evaluate.state import States
 from opfit.ir.graph import Graph
 from opfit.pipeline.driver import Compiled, Job, Retry
 from opfit.pipeline.estimate import estimate
-from opfit.pipeline.passes import EQUALIZATION
+from opfit.pipeline.passes import EQUALIZATION, add_channel_scales
 from opfit.pipeline.placement import place
 from opfit.quantize.config import Tensors
 from opfit.quantize.narrow_floats import measure_unquantized, overflowing
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 _UNQUANTIZED_SAMPLES = 4
 _MOST_MARGIN_DB = 4
+_LEAST_NARROW_SHARE = 0.1
 _TAIL_REASON = "It ends an output that misses the accuracy floor in the device's floats."
 _STATE_REASON = "It updates a state that drifts in the device's precision."
 
@@ -65,6 +66,10 @@ def more_accurately(
     job: Job, retry: Retry, compiled: Compiled, verifier: Verifier | None
 ) -> Retry | None:
     report, context = compiled.accuracy, retry.context
+    if _has_idle_gains(compiled):
+        return replace(
+            retry, context=replace(retry.context, skip=context.skip | {add_channel_scales.name})
+        )
     if report is None or report.passed:
         return None
     config, remedies = context.quantization, dict[str, str]()
@@ -90,6 +95,17 @@ def more_accurately(
     margin = config.extra_margin + min(max(shortfall, 1), _MOST_MARGIN_DB) + 1
     config = replace(config, fold=config.fold + 1, extra_margin=margin)
     return replace(retry, context=replace(context, quantization=config))
+
+
+def _has_idle_gains(compiled: Compiled) -> bool:
+    """Gains are there to keep products in 8 bits. Otherwise they only add time and roundings."""
+    config, quantized = compiled.context.quantization, compiled.quantized
+    if not (config and quantized and config.scheme.activations.bits == 8):
+        return False
+    has_gains = any(
+        step.run is add_channel_scales and step.changed for step in compiled.build.steps
+    )
+    return has_gains and quantized.report.activations_8bit_share < _LEAST_NARROW_SHARE
 
 
 def under_the_floor(report: Quantization, is_quantized: bool) -> tuple[str, str]:

@@ -18,7 +18,7 @@ from opfit.quantize.qdq.imported import encoding_of, imported_encoding
 from opfit.quantize.simulate.layers import Layer
 from opfit.quantize.simulate.network import Network
 from opfit.quantize.simulate.precision_levels import PrecisionLevel
-from opfit.quantize.weights.gptq import gptq, mean_shift
+from opfit.quantize.weights.gptq import gptq, mean_shift, with_shift
 from opfit.targets.schemes import Format, Scheme
 
 _WORTH_TELLING = 0.1  # Of the weights' norm: filters that carry nothing lose nothing.
@@ -147,7 +147,11 @@ class Calibration:
             key = (layer, format_, encoding.scale.tobytes())  # Two precisions may share weights.
             if key not in self._compensated:
                 centred = corrects and not encoding.is_float
-                self._compensated[key] = gptq(form, weights, encoding, hessian, centred)
+                wanted = weights
+                if form.bias and corrects and encoding.is_float:  # The bias is as coarse.
+                    lost = data(form.bias) - encoding.rounded(data(form.bias))
+                    wanted = with_shift(form, weights, lost, hessian)
+                self._compensated[key] = gptq(form, wanted, encoding, hessian, centred)
             rounded = self._compensated[key]
         else:
             rounded = encoding.rounded(weights)

@@ -56,7 +56,7 @@ class Importance:
 
     def add(self, x: Array, gradient: Array) -> None:
         """Only the largest values can be clipped, so only they are sorted into octaves."""
-        x, squares = x.ravel(), np.square(gradient).ravel()
+        x, squares = x.ravel(), np.square(gradient, dtype=np.float64).ravel()
         sizes = np.abs(x)
         large = np.flatnonzero(sizes > sizes.max(initial=0) / _CLIPPABLE)
         octaves = _octaves(x[large])

@@ -22,7 +22,7 @@ from opfit.quantize.equalize.profile import Profile
 from opfit.quantize.equalize.regions import Region
 from opfit.quantize.heuristics import HEURISTICS
 from opfit.quantize.weights.linear import Linear
-from opfit.targets.schemes import Scheme
+from opfit.targets.schemes import Format, Scheme
 
 _POWER = 16  # A maximum as a norm: smooth, and it leaves minor channels some room.
 _STEPS = 30
@@ -38,7 +38,7 @@ class Equalization:
         self, graph: Graph, regions: Sequence[Region], profile: Profile, scheme: Scheme
     ) -> None:
         self._graph, self._regions, self._profile = graph, regions, profile
-        self._scales = scale_names(graph)
+        self._scales, self._coarseness = scale_names(graph), _coarseness(scheme.activations)
         forms = dict.fromkeys(x for region in regions for x in (*region.sources, *region.sinks))
         self._sides = {form: _Sides.of(form, profile, scheme, self._scales) for form in forms}
         self.factors: dict[Region, Array] = {}
@@ -52,7 +52,9 @@ class Equalization:
                 [self._sides[x] for x in side] for side in (region.sources, region.sinks)
             )
             rounded = [self._profile.of(x, region.axes[x]) for x in region.rounded]
-            factors, before, after = _solve(rounded, sources, sinks, self.factors.get(region))
+            factors, before, after = _solve(
+                rounded, self._coarseness, sources, sinks, self.factors.get(region)
+            )
             if region not in self.factors:
                 pays = before > HEURISTICS.least_benefit * after and before - after > least_saving
                 self.noises[region] = before, after if pays else before
@@ -112,10 +114,11 @@ class _Sides:
         x, y = (profile.of(each, form.channel_axis) for each in (form.x, form.node.y))
         is_exact = form.weight.name in scales or (form.is_norm and scheme.float_norm_parameters)
         peaks = functools.reduce(np.maximum, np.abs(np.moveaxis(matrix, 3, 0)))
+        format_ = scheme.activations if form.is_channel_scale else scheme.weights
         return cls(
             form,
             peaks * np.float32(not is_exact),
-            (np.ones(groups) if form.is_norm else x.energy) * taps,
+            (np.ones(groups) if form.is_norm else x.energy) * taps * _coarseness(format_),
             y.importance,
             scheme.weights.per_channel and not form.is_channel_scale,
             np.ones(groups * inputs),
@@ -151,6 +154,11 @@ class _Sides:
         )
 
 
+def _coarseness(form: Format) -> float:
+    """Its rounding noise, over that of 8 bits. Of 16 bits, a few go to headroom."""
+    return float(4.0 ** (8 - min(form.bits, 13)))
+
+
 def _powered(x: Array) -> Array:
     for _ in range(_POWER.bit_length() - 1):
         x = x * x
@@ -159,7 +167,11 @@ def _powered(x: Array) -> Array:
 
 @np.errstate(all="ignore")
 def _solve(
-    rounded: list[Channels], sources: list[_Sides], sinks: list[_Sides], start: Array | None
+    rounded: list[Channels],
+    coarseness: float,
+    sources: list[_Sides],
+    sinks: list[_Sides],
+    start: Array | None,
 ) -> tuple[Array, float, float]:
     """The factors, and the noise at the start and with them.
 
@@ -169,7 +181,9 @@ def _solve(
     reaches = np.array(
         [x.wary_reach for x in rounded] + [side.equivalent_reach() for side in shared]
     )
-    importances = np.array([x.importance for x in rounded] + [side.importance for side in shared])
+    importances = np.array(
+        [x.importance * coarseness for x in rounded] + [side.importance for side in shared]
+    )
     tops = reaches.max(axis=(1, 2))[:, None] + 1e-30
     powers = _powered(reaches / tops[..., None])
     columns = []

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from opfit.analysis.work import macs
+from opfit.analysis.work import has_weights, macs
 from opfit.ir.graph import Graph
 from opfit.partition.stages import Stage
 from opfit.quantize.config import QuantizationConfig
 from opfit.quantize.equalize.channel_scales import (
+    ADD_SCALES,
     ChannelScale,
     fold_gates,
     gate_scales,
     insert_scales,
+    unscaled_name,
 )
 from opfit.quantize.equalize.equalization import Equalization
 from opfit.quantize.equalize.profile import Profile, measure_profile
@@ -96,16 +98,22 @@ def equalize_channels(stages: Sequence[Stage], config: QuantizationConfig) -> Gr
 
 
 def _profile(simulator: Simulator, more: Collection[Graph] = ()) -> Profile:
+    """Measured once for stages that differ only by channel scales."""
     graphs = simulator.graphs.values()
-    nodes = frozenset(name for graph in graphs for n in graph.nodes for name in n.origin.nodes)
-    key = ("profile", nodes, frozenset(simulator.config.skip))
+    layers = (node for graph in graphs for node in graph.nodes if has_weights(node))
+    own = [node for node in layers if ADD_SCALES not in node.origin.rewrites]
+    key = ("profile", *((unscaled_name(x), x.dims, n.origin) for n in own for x in (n.x, n.y)))
     return simulator.config.remembered(key, lambda: measure_profile(simulator, [*graphs, *more]))
 
 
 def _equalization(graph: Graph, profile: Profile, config: QuantizationConfig) -> Equalization:
     """Of all regions but those that get another basis instead."""
     regions = find_regions(graph, config.scheme)
-    scaled = [x for x in regions if not any(y.name in profile.correlations for y in x.axes)]
+    scaled = [
+        region
+        for region in regions
+        if profile.covers(region) and not any(y.name in profile.correlations for y in region.axes)
+    ]
     return Equalization(graph, scaled, profile, config.scheme)
 
 

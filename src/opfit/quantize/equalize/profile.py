@@ -11,7 +11,7 @@ import numpy as np
 from opfit.ir.graph import Array, Graph, Value
 from opfit.quantize.calibrate.observers import Channels, Hessian
 from opfit.quantize.equalize.channel_scales import gate_floors, unscaled_name
-from opfit.quantize.equalize.regions import find_regions
+from opfit.quantize.equalize.regions import Region, find_regions
 from opfit.quantize.equalize.rotation import find_bottlenecks
 from opfit.quantize.simulate.layers import Layer
 from opfit.quantize.simulate.network import Gradients
@@ -30,6 +30,16 @@ class Profile:
     def of(self, x: Value, axis: int) -> Channels:
         return self.channels[unscaled_name(x)][axis]
 
+    def covers(self, region: Region) -> bool:
+        return all(axis in self.channels[unscaled_name(x)] for x, axis in _needed(region))
+
+
+def _needed(region: Region) -> list[tuple[Value, int]]:
+    """Its tensors, and those at the other ends of its sources and sinks, with their axes."""
+    forms = (*region.sources, *region.sinks)
+    ends = ((x, form.channel_axis) for form in forms for x in (form.x, form.node.y))
+    return [*region.axes.items(), *ends]
+
 
 def measure_profile(simulator: Simulator, graphs: Iterable[Graph]) -> Profile:
     """For the regions of some graphs that differ from the simulator's only by channel scales."""
@@ -37,9 +47,7 @@ def measure_profile(simulator: Simulator, graphs: Iterable[Graph]) -> Profile:
     for graph in graphs:
         profile.floors.update((x.name, floor) for x, floor in gate_floors(graph).items())
         for region in find_regions(graph, simulator.config.scheme):
-            forms = (*region.sources, *region.sinks)
-            ends = [(x, form.channel_axis) for form in forms for x in (form.x, form.node.y)]
-            for x, axis in (*region.axes.items(), *ends):
+            for x, axis in _needed(region):
                 profile.channels[unscaled_name(x)][axis] = Channels(axis, x.shape[axis])
     for graph in network.graphs.values():
         for found in find_bottlenecks(graph, network.layers):

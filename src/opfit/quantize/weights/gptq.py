@@ -81,3 +81,14 @@ def _sweep(columns: Array, feedback: Array, to_grid: Callable[[Array], Array]) -
             rounded[:, k] = to_grid(wanted[:, k - start] + nudge[:, 0])
             errors[:, k] = columns[:, k] - rounded[:, k]
     return rounded
+
+
+def with_shift(layer: Linear, weights: Array, shift: Array, hessian: Hessian) -> Array:
+    """Weights that add about this much to each output channel, where the inputs' mean allows."""
+    matrix = layer.matrix(weights)
+    mean = hessian.mean[..., None]
+    direction = np.linalg.solve(_covariance(hessian, centred=False), mean).swapaxes(1, 2)
+    ones = hessian.unblocked(direction, matrix[0, 0].size) * (len(matrix) / len(mean))
+    return layer.from_matrix(
+        matrix + (shift.reshape(len(matrix), -1, 1) * ones).reshape(matrix.shape)
+    )
