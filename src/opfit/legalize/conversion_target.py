@@ -79,7 +79,7 @@ class ConversionTarget:
         is_risky = found.verdict == "risky" or (is_flagged and found.slowdown == 1)
         time = self.costs.time(node, found.engine) * (RISK_FACTOR if is_risky else 1)
         is_settled = not (is_flagged or misses_engine or self.costs.takes_detour(node))
-        # Whatever replaced a slow layer of a quantized model would have no scales, and run in float.
+        # Whatever replaced a slow layer of a quantized model would have no scales and run in float.
         is_settled |= reads_codes(node) and not is_new and not is_risky
         return Quote(max(time, _LEAST_TIME), work, is_settled)
 
