@@ -1,5 +1,6 @@
 """TFLite files through check, fit and extract."""
 
+import inspect
 import json
 import re
 import struct
@@ -65,6 +66,19 @@ def test_the_schema_is_the_published_one():
         )
 
 
+@pytest.mark.parametrize("code", own_schema.OPTIONS)
+def test_each_option_is_read_from_its_published_field(code):
+    [name] = (name for name, number in vars(schema.BuiltinOptions).items() if number == code)
+    source = "".join(
+        inspect.getsource(f) for f in vars(getattr(schema, name)).values() if inspect.isfunction(f)
+    )
+    published = re.findall(r"def (\w+)\(self(?:, j)?\):\n +o = .*Offset\((\d+)\)", source)
+    slots = {field.lower(): (int(offset) - 4) // 2 for field, offset in published}
+    own = {field.name.replace("_", ""): n for n, field in enumerate(own_schema.OPTIONS[code])}
+    deprecated = {"newheight", "newwidth"}
+    assert {name: n for name, n in own.items() if name not in deprecated}.items() <= slots.items()
+
+
 @pytest.mark.parametrize("target", ["synap", "sima", "snpe-htp"])
 def test_a_float_file_fits_with_no_transpose_between_layers(tmp_path, target):
     path = saved(tmp_path, network)
@@ -105,6 +119,17 @@ def test_a_quantized_file_reaches_synap_with_its_codes(tmp_path, dtype):
     assert np.array_equal(LiteRt(handed).run(feeds)["logits"], LiteRt(path).run(feeds)["logits"])
 
 
+def test_a_quantized_file_reaches_snpe_with_its_scales_as_overrides(tmp_path):
+    result = opfit.fit(saved(tmp_path, quantized_network), "snpe-htp", tmp_path / "out")
+    assert result.fits and result.arithmetic == "uint8" and result.unquantized is None
+    here = tmp_path / "out/vendor/stage-0"
+    told = json.loads((here / "overrides.json").read_text())["activation_encodings"]
+    assert [told["logits"][0][key] for key in ("scale", "offset")] == pytest.approx([0.015, -123])
+    assert not any("Linear" in node.op_type for node in onnx.load(here / "model.onnx").graph.node)
+    pixels = np.fromfile(here / "calibration/000-0.raw", "float32")
+    assert (pixels.min(), pixels.max()) == pytest.approx((0, 1), abs=0.02)
+
+
 def dynamic_range(g):
     codes = np.random.default_rng(0).integers(-127, 128, (4, 3, 3, 3)).astype("int8")
     kernel = g.constant(codes, q=([0.01, 0.02, 0.03, 0.04], 0, 0))
@@ -125,6 +150,11 @@ def test_a_wrong_import_fails_against_litert(tmp_path, monkeypatch, build):
     monkeypatch.setitem(layers._WEIGHTS, "CONV_2D", (0, 3, 2, 1))
     model = load_pinned(saved(tmp_path, build))
     assert not Verifier(model).compare([model.graph]).passed
+
+
+def test_a_scalar_output_is_verified(tmp_path):
+    model = load_pinned(saved(tmp_path, lambda g: g.op("SUM", g.input(4), [0])))
+    assert Verifier(model).compare([model.graph]).sqnr > 100
 
 
 def test_without_litert_fit_says_how_to_get_it(tmp_path, monkeypatch):

@@ -64,7 +64,8 @@ class LiteRtSession:
         for index, entry in enumerate(interpreter.get_output_details()):
             y, (scale, zero_point) = interpreter.get_tensor(entry["index"]), entry["quantization"]
             is_wanted_real = _has_codes(entry) and index not in as_codes
-            outputs.append((y.astype("float32") - zero_point) * scale if is_wanted_real else y)
+            y = (y.astype("float32") - zero_point) * scale if is_wanted_real else y
+            outputs.append(np.asarray(y))  # One of rank 0 comes as a scalar.
         return outputs
 
 
