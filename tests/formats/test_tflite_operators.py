@@ -389,6 +389,17 @@ def test_if(tmp_path, is_constant):
     compare(main.save(tmp_path, y), steps=6)
 
 
+def test_a_composite_is_its_decomposition(tmp_path):
+    file = File()
+    main, inner = file.graph(), file.graph()
+    inner.outputs(inner.op("SIN", inner.input(*SHAPE)))
+    y = main.op("STABLEHLO_COMPOSITE", main.input(*SHAPE), out={"shape": SHAPE})
+    [op] = main.table.operators
+    op.builtinOptions2Type = schema.BuiltinOptions2.StableHLOCompositeOptions
+    op.builtinOptions2 = schema.StableHLOCompositeOptionsT("own.sine", 1, [0])
+    compare(main.save(tmp_path, y))
+
+
 def detector(g, regular, per_box=1, threshold=0.9):
     options = {"max_detections": 12, "max_classes_per_detection": per_box, "num_classes": 3}
     options |= {"use_regular_nms": regular, "detections_per_class": 5}
