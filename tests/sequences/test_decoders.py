@@ -227,3 +227,20 @@ def test_check_looks_at_a_prefill_step():
     result = opfit.check(decoder_model(), "spacemit", context=CONTEXT, prefill=PREFILL)
     assert not result.open_inputs and not result.states
     assert result.placement.accelerator_stages == 1
+
+
+def test_run_gives_the_logits_of_every_token_but_the_padding(quantized):
+    given = {"input_ids": [[*TOKENS[:5], 0, 0]], "attention_mask": [[1] * 5 + [0] * 2]}
+    logits = opfit.run(quantized[0], given, quantized=False)["logits"]
+    np.testing.assert_allclose(logits[0], logits_of(decoder_model(), TOKENS[:5]), atol=1e-4)
+
+
+def test_a_prompt_gets_the_tokenizers_beginning_once_and_not_its_end(tmp_path):
+    settings = json.loads(tokenizer_json())
+    settings["post_processor"] = {"type": "BertProcessing", "cls": [".", 27], "sep": [",", 28]}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(settings))
+    tokenizer = Tokenizer(tmp_path / "tokenizer.json")
+    assert tokenizer.encode("ab") == ([27], [1, 2], [28])
+    assert tokenizer.prompt("ab") == tokenizer.prompt(".ab") == [27, 1, 2]
+    with pytest.raises(opfit.OpfitError, match="cannot read"):
+        tokenizer.prompt("\udcff")

@@ -115,13 +115,10 @@ class Assembly:
             outputs = end_to_end(whole.model.graph, parts, cut.steering, floor)
             if (shortfall := floor + 1 - min((y.sqnr for y in outputs), default=floor + 1)) <= 0:
                 break
-            parts = [
-                self._build_or_leave(dataclasses.replace(part, margin=part.margin + shortfall + 1))
-                if part.directions
-                else built
-                for built in parts
-                for part in [built.part]
-            ]
+            for index, (part, _, _) in enumerate(parts):
+                if part.directions:
+                    wider = dataclasses.replace(part, margin=part.margin + shortfall + 1)
+                    parts[index] = self._build_or_leave(wider)
         return parts
 
     def _build(self, part: Part) -> Built:
@@ -161,10 +158,10 @@ class Assembly:
 def overall(variants: Sequence[Variant]) -> FitResult:
     """That of the last variant, but it fits only if they all do."""
     name, result = variants[-1].whole.name, variants[-1].result
-    if not name:
+    if not name or (result.failure and variants[-1].whole.caches):
         return result
     if result.failure:
-        return replace(result, failure=f"{result.failure} This was the {name} variant.")
+        return replace(result, failure=f"{result.failure} That is variant {name}.")
     results = {variant.whole.name: variant.result for variant in variants}
     main = next((each for each in reversed(results.values()) if not each.fits), result)
     warnings = (warning for each in results.values() for warning in each.warnings)

@@ -14,6 +14,7 @@ from msgspec import structs
 from opfit.analysis.work import macs
 from opfit.api.blueprint import Blueprint
 from opfit.api.check import Pinning, load_pinned
+from opfit.api.sizes import choices
 from opfit.errors import OpfitError
 from opfit.folder.plan import describe
 from opfit.formats.onnx.load import Model
@@ -27,11 +28,17 @@ from opfit.pipeline.sharing import Loan
 from opfit.progress import Progress
 from opfit.results.fit import FitResult
 from opfit.results.plan import DECODE, PREFILL, PREPARE, Plan, PlanDecoder
-from opfit.samples.reader import computed, read_samples
-from opfit.samples.sequences import Sequences, Tokens, array_sequences, text_sequences
+from opfit.samples.reader import computed
+from opfit.samples.sequences import (
+    Sequences,
+    Tokens,
+    array_sequences,
+    read_sequences,
+    text_sequences,
+)
 from opfit.samples.splitting import LEAST_SAMPLES
 from opfit.samples.text import Tokenizer, is_text
-from opfit.specialize.decoder import MASK, Decoder, find_decoder
+from opfit.specialize.decoder import Decoder, find_decoder
 from opfit.specialize.positions import POSITION
 from opfit.specialize.sizes import specialize
 from opfit.specialize.step import Step, new_rows, static_step, with_last_logits
@@ -153,13 +160,10 @@ def language(
 def _open(model: ModelLike, context: int | None, prefill: int | None, pinning: Pinning) -> _Opened:
     if context is None:
         raise OpfitError("--prefill needs the length of the cache.", "Add --context N.")
-    sizes = (*(pinning.get("dims") or {}).values(), *(pinning.get("shapes") or {}).values())
-    if any(isinstance(x, Sequence) for x in (pinning.get("dims") or {}).values()) or any(
-        isinstance(each, Sequence) and any(isinstance(x, Sequence) for x in each) for each in sizes
-    ):
+    if len(choices(pinning)) > 1:
         raise OpfitError("--context makes its own variants.", "Give each dimension one size.")
     loaded = _load(model, pinning, {})
-    pinned = (name for name, data in loaded.pinned_values.items() if data.dtype == bool)
+    pinned = (name for name in loaded.pinned_values if "cache" in name)
     switch = next(iter(switches(loaded.graph)), None) or next(pinned, None)
     loaded = _load(model, pinning, {switch: True}) if switch else loaded
     decoder = find_decoder(loaded.graph, switch)
@@ -196,10 +200,9 @@ def _sequences(opened: _Opened, given: Any, tokenizer: Tokenizer | None) -> Sequ
                 f"Give .npz samples with that and {decoder.tokens!r}.",
             )
         return text_sequences(given, tokenizer, opened.prefill, opened.context)
-    rows = Value(inputs[decoder.tokens].dtype, (1, None))
-    declared = {decoder.tokens: rows, MASK: rows} | {name: inputs[name] for name in _asked(decoder)}
-    samples = read_samples(given, declared, states=[MASK], ragged=True)
-    return array_sequences(samples, decoder.tokens, MASK, opened.context)
+    declared = {name: inputs[name] for name in (decoder.tokens, *_asked(decoder))}
+    samples = read_sequences(given, declared, decoder.tokens)
+    return array_sequences(samples, decoder.tokens, opened.context)
 
 
 def _asked(decoder: Decoder) -> list[str]:

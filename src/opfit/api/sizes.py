@@ -58,10 +58,10 @@ def sized(
     tokenizer: Tokenizer | None,
     state: States | None,
 ) -> Blueprint:
-    choices, inputs = _choices(pinning), pinning.get("inputs")
-    is_plain = len(choices) == 1 and not (tokenizer and is_text(inputs))
-    opened = load_pinned(model, state, **_with(pinning, choices[0], inputs if is_plain else None))
-    others = (pinned_inputs(model, **_with(pinning, each, None)) for each in choices)
+    sizes, inputs = choices(pinning), pinning.get("inputs")
+    is_plain = len(sizes) == 1 and not (tokenizer and is_text(inputs))
+    opened = load_pinned(model, state, **_with(pinning, sizes[0], inputs if is_plain else None))
+    others = (pinned_inputs(model, **_with(pinning, each, None)) for each in sizes)
     declared = [dict(opened.graph.inputs)] if is_plain else list(others)
     given = [
         _tokenized(each, tokenizer, declared) if tokenizer and is_text(each) else each
@@ -118,7 +118,7 @@ def _variants(
     return _Sizes(models[-1], parts, (), find_padding(models), warnings)
 
 
-def _choices(pinning: Pinning) -> list[Pins]:
+def choices(pinning: Pinning) -> list[Pins]:
     """Every combination of the dimensions' sizes. Repeated shapes go together in their order."""
     dims: dict[str, list[Any]] = {
         name: [*dict.fromkeys(sizes)] if isinstance(sizes, Sequence) else [sizes]
@@ -134,16 +134,16 @@ def _choices(pinning: Pinning) -> list[Pins]:
             f"--shape gives one input {min(counts)} shapes and another {max(counts)}.",
             "Give each input one shape, or one for each variant.",
         )
-    choices = [
+    found = [
         Pins(
             {name: each[index % len(each)] for name, each in shapes.items()}, dict(zip(dims, sizes))
         )
         for index in range(max(counts, default=1))
         for sizes in itertools.islice(itertools.product(*dims.values()), _MOST_VARIANTS + 1)
     ]
-    if not 0 < len(choices) <= _MOST_VARIANTS:
+    if not 0 < len(found) <= _MOST_VARIANTS:
         raise OpfitError(f"A folder holds 1 to {_MOST_VARIANTS} variants.", "Give fewer sizes.")
-    return choices
+    return found
 
 
 def _with(pinning: Pinning, pins: Pins, inputs: Any) -> Pinning:

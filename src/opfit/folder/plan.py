@@ -31,6 +31,7 @@ from opfit.results.plan import (
 )
 from opfit.samples.images import ImageOptions
 from opfit.samples.reader import Samples, SamplesLike, read_samples
+from opfit.samples.sequences import read_sequences
 from opfit.samples.text import Tokenizer, is_text, read_lines, text_samples, tokens_input
 
 if TYPE_CHECKING:
@@ -146,6 +147,8 @@ def samples_for_plan(
         else:
             lengths = [as_values(each.inputs)[name].shape[1] for each in plan.programs]
             given = text_samples(given, tokenizer, declared, lengths)
+    if plan.decoder:
+        return read_sequences(given, declared, plan.decoder.tokens)
     options, states = images or images_of(plan), plan.states.values()
     return read_samples(given, declared, options, guarded, states, ragged=bool(plan.variants))
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from opfit.handoff.scripts import CMD, SH
 from opfit.results.plan import PREFILL, PREPARE, Plan
 
-_PARTS = """Each of these is compiled on its own, and has its own README, commands and reference
-tensors. Variants of one graph have the same weights and scales, so a toolchain that shares weights
-between graphs can store them once."""
+_PARTS = "Each of these is compiled on its own, and has its own commands and reference tensors."
+_SHARED = """Unless `opfit fit` warned otherwise, the variants have the same weights and scales. A
+toolchain that shares weights between graphs can then store them once."""
 _STATE = """Start each state at zero, and after each step copy these outputs to their inputs, as
 `states` in ../plan.json lists them. Where one accelerator stage takes and gives a state, both have
 one encoding, so the copy can be of the device's own bytes."""
@@ -50,6 +50,7 @@ def write_overview(folder: Path, plan: Plan, parts: Sequence[str]) -> None:
             _PARTS,
             listed,
         ]
+        text += [_SHARED] * bool(len(plan.variants) > 1 and not plan.tiles)
         text += ["`sh next.sh` runs the commands of all."] * (folder / "next.sh").exists()
     else:
         text = [readme.read_text("utf-8").rstrip()]

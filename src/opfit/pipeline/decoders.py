@@ -98,9 +98,8 @@ def verified(
 ) -> FitResult:
     """The float stages, driven as an application would, against the original with its own cache."""
     assert plan.decoder and result.verification
-    step = max(
-        as_values(v.inputs).get(decoder.tokens, Value.of(np.zeros(1))).size for v in plan.variants
-    )
+    sizes = (as_values(variant.inputs).get(decoder.tokens) for variant in plan.variants)
+    step = max(tokens.size for tokens in sizes if tokens)
     affordable = min(int(_VERIFIED_MACS / (result.before.placement.macs + 1)), _MOST_VERIFIED)
     count, random = min(plan.decoder.context, max(step + 5, affordable)), np.random.default_rng(0)
     vocabulary = as_values(plan.variants[-1].outputs)[decoder.logits].shape[-1]

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from opfit.ir.graph import Array
-from opfit.samples.reader import Samples
-from opfit.samples.text import Tokenizer, read_lines
+import numpy as np
+
+from opfit.ir.graph import Array, Value
+from opfit.samples.reader import Sample, Samples, SamplesLike, read_samples
+from opfit.samples.text import MASK, Tokenizer, read_lines
 
 _CALIBRATION_TOKENS, _HELD_OUT_TOKENS = 3072, 160
 _TRIES = 2
@@ -55,13 +57,25 @@ def text_sequences(
     return found
 
 
-def array_sequences(samples: Samples, name: str, mask: str, context: int) -> Sequences:
-    """Each sample is a sequence, less its padding. The last are held out."""
+def read_sequences(given: SamplesLike, declared: Mapping[str, Value], name: str) -> Samples:
+    """Input `name` takes a row of tokens of any length. A mask beside it says what is padding."""
+    row = Value(declared[name].dtype, (1, None))
+
+    def unpadded(sample: Sample) -> Sample:
+        flags, tokens = sample.pop(MASK) != 0, sample[name]
+        is_mask = flags.shape == tokens.shape and flags.any()
+        return sample | {name: tokens[flags][np.newaxis]} if is_mask else sample
+
+    inputs = {**declared, name: row, MASK: row}
+    return read_samples(given, inputs, states=[MASK], ragged=True).changed(unpadded)
+
+
+def array_sequences(samples: Samples, name: str, context: int) -> Sequences:
+    """Each sample is a sequence. The last are held out."""
 
     def sequence(index: int, most: int) -> Tokens:
         sample = samples[index]
-        row, flags = sample.pop(name)[0], sample.pop(mask)[0]
-        return Tokens((row[flags != 0] if flags.any() else row)[:most].tolist(), sample)
+        return Tokens(sample.pop(name)[0, :most].tolist(), sample)
 
     tries = _TRIES if len(samples) >= _HELD_OUT_SHARE else 1
     held_out = [sequence(-1 - index, min(context, _HELD_OUT_TOKENS)) for index in range(tries)]

@@ -14,6 +14,8 @@ from opfit.errors import OpfitError
 from opfit.ir.graph import Array, Value
 
 _GIVE_TOKENIZER = "Give the tokenizer.json that came with the model."
+_SHOWN = 40
+MASK = "attention_mask"
 _USUAL_STOPS = ("</s>", "<eos>", "<end_of_turn>", "<|endoftext|>", "<|eot_id|>", "<|im_end|>")
 
 
@@ -47,8 +49,12 @@ class Tokenizer:
         """Those that by their names end a text."""
 
     def encode(self, text: str) -> Encoded:
-        whole = list(self._codec.encode(text).ids)
-        own = list(self._codec.encode(text, add_special_tokens=False).ids)
+        try:
+            whole = list(self._codec.encode(text).ids)
+            own = list(self._codec.encode(text, add_special_tokens=False).ids)
+        except Exception as error:
+            cause = f"The tokenizer cannot read {text[:_SHOWN]!r}: {error}."
+            raise OpfitError(cause, "Give UTF-8 text that its vocabulary covers.") from None
         start = next(i for i in range(len(whole) + 1) if whole[i : i + len(own)] == own)
         return Encoded(whole[:start], own, whole[start + len(own) :])
 
@@ -92,7 +98,7 @@ def text_samples(
         places = np.arange(next(length for length in lengths if length >= len(tokens)))
         rows = {
             name: np.pad(tokens, (0, len(places) - len(tokens))),
-            "attention_mask": places < len(tokens),
+            MASK: places < len(tokens),
             "position_ids": places,
             "token_type_ids": 0 * places,
         }

@@ -10,12 +10,12 @@ import numpy as np
 from opfit.errors import OpfitError
 from opfit.ir.graph import FLOATS, Array, Graph, Value
 from opfit.results.plan import PlanCache
-from opfit.samples.text import tokens_input
+from opfit.samples.text import MASK, tokens_input
 
 GROUP_QUERY = "com.microsoft::GroupQueryAttention"
 FUSED_PASTS = {GROUP_QUERY: 3, "Attention": 4, "com.microsoft::MultiHeadAttention": 6}
 """The input that takes the past keys. The values follow; both come out as outputs 1 and 2."""
-MASK, TYPES = "attention_mask", "token_type_ids"
+_TYPES = "token_type_ids"
 _POSITIONS = ("position_ids", "cache_position")
 _ROWS = 2
 
@@ -57,7 +57,7 @@ class Decoder:
 
     def counts(self, past: int, length: int) -> dict[str, Array]:
         """The mask and positions of a step of `length` tokens that follows `past` others."""
-        rows = {MASK: np.ones(past + length), TYPES: np.zeros(length)}
+        rows = {MASK: np.ones(past + length), _TYPES: np.zeros(length)}
         found = {}
         for name, kind in self.counted.items():
             x, row = self.graph.inputs[name], rows.get(kind, np.arange(past, past + length))
@@ -87,7 +87,7 @@ def find_decoder(graph: Graph, switch: str | None) -> Decoder:
     counted = {
         name: kind
         for name, x in graph.inputs.items()
-        for kind in (MASK, TYPES, *_POSITIONS)
+        for kind in (MASK, _TYPES, *_POSITIONS)
         if name.removeprefix("decoder_") == kind and x.dims and x.rank <= _ROWS
     }
     by_ending = {name.partition(".")[2]: name for name in rest if switch and "." in name}

@@ -17,7 +17,8 @@ from opfit.ir.builder import Builder, rebuild
 from opfit.ir.graph import FLOATS, INT64, SMALL_BYTES, Graph, Node, Origin, Value
 from opfit.ir.shape_inference import ShapeError, frozen
 from opfit.rewrites.passes.masks import TAME_FILL
-from opfit.specialize.decoder import MASK, Decoder
+from opfit.samples.text import MASK
+from opfit.specialize.decoder import Decoder
 from opfit.specialize.sizes import restated
 
 POSITION = "position"

@@ -126,27 +126,32 @@ def find_regions(graph: Graph, takes: Takes, may_tile: Callable[[Node], bool]) -
             (levels[source] + (not _are_joined(source, node, motions)) for source in sources),
             default=0,
         )
+    groups = sorted(_connected(motions, levels), key=lambda nodes: levels[nodes[0]])
+    return [
+        Region({node: motions[node] for node in nodes}, limits[nodes[0]])
+        for nodes in groups
+        if any(node.op in CONVOLUTIONS for node in nodes)
+    ]
+
+
+def _connected(motions: Mapping[Node, Motion], levels: Mapping[Node, int]) -> list[list[Node]]:
+    """The nodes of one level that pass tiles to each other, producers first."""
+    leaders: dict[Node, Node] = {}
+
+    def leader(node: Node) -> Node:
+        while node in leaders:
+            node = leaders[node]
+        return node
+
+    for node, each in motions.items():
+        for source in (x.producer for x in each.operands if x.producer):
+            if source in motions and levels[source] == levels[node]:
+                first, second = leader(source), leader(node)
+                leaders |= {second: first} if first is not second else {}
     groups: dict[Node, list[Node]] = {}
     for node in motions:
-        joined = [
-            groups[x.producer]
-            for x in node.activations
-            if x.producer and _are_joined(x.producer, node, motions) and x.producer in motions
-            if levels[x.producer] == levels[node]
-        ]
-        group = joined[0] if joined else []
-        for other in (other for other in joined if other is not group and other[0] not in group):
-            group += other
-            groups.update(dict.fromkeys(other, group))
-        group.append(node)
-        groups[node] = group
-    distinct = {id(group): sorted(group, key=lambda n: n.serial) for group in groups.values()}
-    ordered = sorted(distinct.values(), key=lambda group: (levels[group[0]], group[0].serial))
-    return [
-        Region({node: motions[node] for node in group}, limits[group[0]])
-        for group in ordered
-        if any(node.op in CONVOLUTIONS for node in group)
-    ]
+        groups.setdefault(leader(node), []).append(node)
+    return list(groups.values())
 
 
 def _are_joined(source: Node, node: Node, motions: Mapping[Node, Motion]) -> bool:
@@ -182,16 +187,19 @@ def _seed(node: Node, takes: Takes) -> _Found | None:
         return (found, None) if found else None
     if takes(node):
         return None
-    for axes, shape in _smaller(node.x.shape):
+
+    def shrunk(shape: Sequence[int]) -> Node | None:
         with suppress(ShapeError):
             (y,) = renewed(node, [Value(node.x.dtype, shape), *node.inputs[1:]])
-            if (
-                y.producer
-                and y.size
-                and takes(y.producer)
-                and (found := motion(node, node.x, axes))
-            ):
-                return found, tuple(max(shape[axis], y.shape[axis]) for axis in axes)
+            return y.producer if y.size else None
+        return None
+
+    copies = [(axes, copy) for axes, shape in _smaller(node.x.shape) if (copy := shrunk(shape))]
+    if not copies or not takes(min((copy for _, copy in copies), key=lambda copy: copy.x.size)):
+        return None  # It is refused for something else than its size.
+    for axes, copy in copies:
+        if takes(copy) and (found := motion(node, node.x, axes)):
+            return found, tuple(max(copy.x.shape[axis], copy.y.shape[axis]) for axis in axes)
     return None
 
 
