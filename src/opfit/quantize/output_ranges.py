@@ -21,7 +21,7 @@ from opfit.runtime.observing import observe
 
 SPLIT_OUTPUTS = "split-unlike-outputs"
 _REASON = "One scale cannot serve its result: its ranges, offset or fill lie too far apart."
-_SAMPLES = 16
+_SAMPLES = 9
 _WELL_SERVED_DB = 26.0
 """Rounding this one tensor must leave room for all the other roundings, at the usual floor."""
 _WORTH_RESCALING_DB = 6.0

@@ -17,6 +17,7 @@ from opfit.quantize.simulate.simulator import Simulator
 from opfit.runtime.gradients import Tape
 
 _RUIN = 1e3
+_SAMPLES_PER_LOOK = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,17 +56,19 @@ def find_roundings(simulation: Simulation) -> Iterator[Rounding]:
 def rounding_noises(simulator: Simulator, simulation: Simulation) -> dict[Rounding, float]:
     """As shares of the outputs' signal, to first order."""
     network, by_layer = simulation.network, defaultdict[Layer, list[Rounding]](list)
-    noises, count = dict.fromkeys(find_roundings(simulation), 0.0), 0
+    noises = {rounding: list[float]() for rounding in find_roundings(simulation)}
     for rounding in noises:
         by_layer[rounding.layer].append(rounding)
-    for tape, seeds in simulator.taped("Ranking layers"):
-        count += 1
+    for index, (tape, seeds) in enumerate(simulator.taped("Ranking layers")):
         for layer, given, passed in network.backward(tape, seeds):
             for rounding in by_layer[layer]:
-                for x, gradient, error in _errors(simulation, rounding, tape, given, passed):
-                    noises[rounding] += _noise(gradient, error, network.channel_axis(x))
+                # Weights err alike on every sample, and each look at them costs a whole run.
+                if rounding.tensor or index % _SAMPLES_PER_LOOK == 0:
+                    errors = _errors(simulation, rounding, tape, given, passed)
+                    found = (_noise(g, error, network.channel_axis(x)) for x, g, error in errors)
+                    noises[rounding].append(sum(found))
         del tape  # Before the next one is made.
-    return {rounding: noise / count for rounding, noise in noises.items()}
+    return {rounding: sum(each) / max(len(each), 1) for rounding, each in noises.items()}
 
 
 def _errors(
