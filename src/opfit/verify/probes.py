@@ -63,19 +63,35 @@ def plain_probes(graph: Graph, count: int = 7) -> list[dict[str, Any]]:
 
     A colour image lies between 0 and 1, which every usual way of scaling pixels allows.
     """
-    images = {name: x for name, x in graph.inputs.items() if _is_colour_image(x)}
-    others, pictures = Prober(graph, graph.inputs), Prober(graph, images)
+    prober, images = (
+        Prober(graph, graph.inputs),
+        [each for each in graph.inputs.items() if _is_colour_image(each[1])],
+    )
     return [
-        others.probe(index, Style.GUARDED) | pictures.probe(index, Style.POSITIVE)
-        for index in range(0, count * len(_SCALES), len(_SCALES))
+        prober.probe(index * len(_SCALES), Style.GUARDED)
+        | {name: _picture(x, [index, place]) for place, (name, x) in enumerate(images)}
+        for index in range(count)
     ]
+
+
+def _picture(x: Value, seed: list[int]) -> Array:
+    """As much detail at each scale, as photos have. White noise looks the same to a network."""
+    random, shape = np.random.default_rng(seed), x.shape
+    sides = (2, 3) if shape[1] == 3 else (1, 2)
+    total = np.zeros(shape, np.float32)
+    for octave in range(max(shape[axis] for axis in sides).bit_length() + 1):
+        cells = [np.arange(size) >> octave * (axis in sides) for axis, size in enumerate(shape)]
+        total += random.standard_normal([each[-1] + 1 for each in cells], np.float32)[
+            np.ix_(*cells)
+        ]
+    return np.asarray((total - total.min()) / np.ptp(total), x.dtype)
 
 
 def _is_colour_image(x: Value) -> bool:
     if x.dtype not in FLOATS or not x.static or x.rank != 4:
         return False
     fewest, *sides = sorted(x.shape[1:])
-    return fewest == 3 != x.shape[2] and min(sides) >= _LEAST_IMAGE_SIDE
+    return x.size > 0 and fewest == 3 != x.shape[2] and min(sides) >= _LEAST_IMAGE_SIDE
 
 
 class _Draw:
