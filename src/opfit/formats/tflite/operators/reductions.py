@@ -32,7 +32,9 @@ def _without(g: Importer, op: Operator, order: Order, axes: list[int]) -> list[i
 def _reduction(g: Importer, op: Operator) -> None:
     b, (y, order) = g.b, _stored(g, op)
     axes = sorted({position(order, axis) for axis in g.ints(op.input(1))})
-    if axes:
+    if op.op == "MEAN" and y.rank == 4 and axes == [2, 3] and y.dtype.kind == "f":
+        y = b.op("GlobalAveragePool", y)
+    elif axes:
         numbers = b.cast(y, INT32) if y.dtype == BOOL else y
         y = b.cast(b.op(_REDUCTIONS[op.op], numbers, axes=axes), y.dtype)
     g.write(op.y, y, order, shape=None if op.options["keep_dims"] else _without(g, op, order, axes))
