@@ -143,6 +143,11 @@ def test_cross_attention_is_prepared_once(tmp_path):
     with pytest.raises(opfit.OpfitError, match="also takes 'audio'"):
         opfit.generate(tmp_path / "out", [1, 2])
 
+    samples = {"input_ids": np.resize(TOKENS, (12, 1, 7)), "audio": normal(12, 1, 5, 8) / 4}
+    options = {"precision": "a16", "calibration": samples, "min_sqnr": 10}
+    result = opfit.fit(original, "snpe-htp", tmp_path / "out", context=CONTEXT, **options)
+    assert [each.quantization.passed for each in result.variants.values()] == [True, True]
+
 
 @pytest.fixture(scope="module")
 def quantized(tmp_path_factory):
