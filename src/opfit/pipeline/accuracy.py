@@ -92,7 +92,9 @@ def more_accurately(
         return None
     # The search was too hopeful. It starts afresh with more margin, and other samples certify it.
     shortfall = config.min_sqnr - min(output.sqnr for output in report.outputs)
-    margin = config.extra_margin + min(max(shortfall, 1), _MOST_MARGIN_DB) + 1
+    # One odd sample may be the whole cause, so the first retry adds only half of what was missing.
+    missing = min(max(shortfall, 1), _MOST_MARGIN_DB)
+    margin = config.extra_margin + (missing + 1 if config.fold else missing / 2)
     config = replace(config, fold=config.fold + 1, extra_margin=margin)
     return replace(retry, context=replace(context, quantization=config))
 

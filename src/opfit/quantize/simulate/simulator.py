@@ -65,9 +65,9 @@ class Simulator:
 
     def calibrate(self) -> Simulation:
         calibration = Calibration(self.network, self.config, Roles.of(self.whole))
-        # Only ahead of a normalization do gradients find huge values that do not matter.
+
         weighs = self.config.ranges == "mse" and self.config.scheme.activations.bits == 8
-        weighs &= any("Norm" in layer.op or "Sqrt" in layer.op for layer in self.network.layers)
+
         self.observe(
             "Calibrating", calibration.observe, calibration.ranges.weigh if weighs else None
         )
