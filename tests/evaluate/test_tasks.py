@@ -94,3 +94,10 @@ def test_the_least_top1_agreement_holds_on_other_samples():
         lows.append(at_least(TopOne(("y",), 10).agreement(runs, exact[start + 16 : start + 50])))
     assert np.mean(np.array(lows) <= true) >= 0.95
     assert np.median(lows) > true - 0.08
+
+
+def test_samples_that_gain_and_lose_alike_leave_the_perplexity_ratio_at_one():
+    even, sure = np.zeros((1, 3, 4), "float32"), np.log(np.float32([[[1, 3, 1, 1]] * 3]))
+    feeds = [{"t": np.array([[0, 1, 1]])}] * 2
+    runs = Runs(feeds, [{"y": sure}, {"y": even}], [{"y": even}, {"y": sure}])
+    assert NextToken(("y",), "t", None).agreement(runs).measured == pytest.approx(1)

@@ -374,3 +374,13 @@ def test_the_weights_take_up_what_a_bf16_bias_loses(fit):
         for skip in ((), ["correct-bias"])
     )
     assert mended.outputs[0].sqnr > plain.outputs[0].sqnr + 6
+
+
+def test_a_stream_that_starts_on_the_host_is_not_rotated(fit):
+    model, feeds = named(
+        "x[1,8,64] #p[1,8,64] #e[64,64] #g[64] #b[64] #w[64,64] #v[64,64] | "
+        f"a = MatMul(x, e) s = Add(a, p) {BLOCK.format(0, 's')} "
+        "n = LayerNormalization(s0, g, b) u = MatMul(n, w) y = Add(u, b)"
+    )
+    fitted = fit(model, like(feeds), "snpe-htp", min_sqnr=0, host=["a"])
+    assert fitted.report.passed and "rotate-residuals" not in fitted.rewrites

@@ -182,8 +182,15 @@ class NextToken(Task):
     padding: Padding | None
 
     def score(self, feeds: Tensors, reference: Tensors, result: Tensors) -> tuple[float, float]:
+        """As logarithms, since a mean of ratios would lean upward."""
         exact, rounded = (self._losses(feeds, each) for each in (reference, result))
-        return math.exp((exact - rounded).sum() / max(len(exact), 1)) * len(exact), len(exact)
+        return float((exact - rounded).sum()), len(exact)
+
+    def agreement(self, runs: Runs, others: Sequence[Tensors] = ()) -> Agreement | None:
+        if not (logs := super().agreement(runs)):
+            return None
+        ratio = math.exp(logs.measured)
+        return Agreement(ratio, ratio, ratio * logs.error, logs.samples)
 
     def perplexity(self, runs: Runs) -> Pair | None:
         sides = (np.concatenate([*map(self._losses, runs.feeds, side)]) for side in runs[1:])

@@ -69,7 +69,7 @@ def find_streams(graph: Graph, scheme: Scheme) -> Iterator[Stream]:
 
 class _Finder:
     def __init__(self, graph: Graph, scheme: Scheme) -> None:
-        self._graph = graph
+        self._graph, self._borders = graph, {*graph.inputs.values(), *graph.output_values}
         # A product's bias counts as its own here, also where the device adds it apart.
         layers = find_layers(graph, 0, replace(scheme, fusions={"MatMul": ("Add",)}), ())
         self.forms = {layer.nodes[0]: layer.linear for layer in layers if layer.linear}
@@ -83,7 +83,7 @@ class _Finder:
                 raise _NotClosed
             if x not in stream.axes:
                 stream.axes[x] = wanted
-                if x in self._graph.output_values or not x.producer:
+                if x in self._borders or not x.producer:
                     raise _NotClosed
                 pending += () if norm else self._upstream(stream, x.producer, wanted)
                 for node in self._graph.consumers[x]:
