@@ -185,7 +185,7 @@ def test_completion(opfit, line, words):
     assert opfit(f"completion bash --line='{line}'").out.split() == words.split()
 
 
-@pytest.mark.parametrize("name", ["check", "fit", "ops", "plan", "target"])
+@pytest.mark.parametrize("name", ["check", "diff", "evaluate", "fit", "ops", "plan", "target"])
 def test_the_published_schemas_are_current(opfit, name):
     published = (SCHEMAS / f"{name}.json").read_text("utf-8")
     assert opfit(f"schema {name}").out == published, f"opfit schema {name} > docs/schemas/..."
