@@ -57,7 +57,7 @@ def test_a_legal_model_is_left_alone(fitted, target):
             "rml-directml",
             'b = Resize<mode="linear">(a, "", s)',
             "#s=[1.0,1.0,2.0,2.0]",
-            "resize-as-products",
+            "resize-as-blurred-nearest",
         ),
         (
             "rml-mps",
@@ -80,11 +80,11 @@ def test_a_large_kernel_is_tiled_for_the_convolution_engine_and_a_stride_is_left
     assert [finding.node for finding in out.result.after.findings] == ["y"]
 
 
-def test_a_where_that_guards_a_nan_is_not_turned_to_arithmetic(fitted):
+def test_a_where_that_guards_a_nan_becomes_arithmetic_that_still_guards_it(fitted):
     nodes = "positive = Greater(a, zero) logs = Log(a) b = Where(positive, logs, a)"
     out = fitted(between_convs(nodes, "#zero=0.0"), "sima")
-    assert out.devices == "aha"
-    assert out.operators("host")["Where"] == 1
+    assert out.devices == "a" and "guards-as-arithmetic" in {x.name for x in out.result.rewrites}
+    assert out.result.verification.passed and not out.result.blamed
 
 
 def test_what_stays_on_the_host_stays_as_it_was_written(fitted):
@@ -180,7 +180,7 @@ def test_an_open_dimension_is_named_with_the_flag_that_pins_it(tmp_path):
 
 
 def test_when_nothing_can_be_placed_nothing_is_written(tmp_path):
-    result = opfit.fit(example("x[4,4] | y = Det(x)")[0], "sima", tmp_path / "out")
+    result = opfit.fit(example("x[20,20] | y = Det(x)")[0], "sima", tmp_path / "out")
     assert (result.failure, result.directory) == (
         "Nothing could be placed on the accelerator.",
         None,

@@ -302,6 +302,12 @@ def test_stage_files_run_one_session_at_a_time(tmp_path, monkeypatch):
         most.append(len(alive))
         start(session, *arguments)
 
+    def closed(session):
+        alive.remove(session)
+        close(session)
+
+    close = Session.close
+    monkeypatch.setattr(Session, "close", closed)
     monkeypatch.setattr(Session, "__init__", counted)
     verifier = Verifier(loaded)
     assert verifier.compare(files).sqnr == 300
