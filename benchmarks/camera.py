@@ -16,7 +16,7 @@ from cases import Case, cases
 
 import opfit
 from opfit.analysis.work import macs
-from opfit.api.check import load_pinned
+from opfit.api.loading import load_pinned
 from opfit.formats.onnx.load import load
 from opfit.formats.onnx.save import save
 from opfit.ir.graph import nodes_between

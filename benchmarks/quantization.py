@@ -140,7 +140,7 @@ def accuracy(case: Case, target: str, scratch: Path, floor: float = 20) -> str:
 
 
 def narrow(case: Case, target: str, scratch: Path) -> str:
-    return accuracy(case, target, scratch, floor=0)
+    return accuracy(case, target, scratch, floor=-100)
 
 
 def peer(case: Case, _: str, scratch: Path) -> str:

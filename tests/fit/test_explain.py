@@ -9,7 +9,7 @@ from quantizing import like, named
 import opfit
 from opfit.session import Session
 
-MODEL = "x[1,4,24,24] #w[4,4,3,3] | c = Conv(x, w) e = Softsign(c) d = Conv(e, w) y = Det(d)"
+MODEL = "x[1,4,80,80] #w[4,4,3,3] | c = Conv(x, w) e = Softsign(c) d = Conv(e, w) y = Det(d)"
 
 
 def test_an_explanation_names_the_chosen_rewrite_and_changes_nothing(tmp_path):

@@ -180,7 +180,7 @@ def test_an_open_dimension_is_named_with_the_flag_that_pins_it(tmp_path):
 
 
 def test_when_nothing_can_be_placed_nothing_is_written(tmp_path):
-    result = opfit.fit(example("x[20,20] | y = Det(x)")[0], "sima", tmp_path / "out")
+    result = opfit.fit(example("x[80,80] | y = Det(x)")[0], "sima", tmp_path / "out")
     assert (result.failure, result.directory) == (
         "Nothing could be placed on the accelerator.",
         None,

@@ -17,7 +17,7 @@ from tflite_files import File, LiteRt, Subgraph, quantized_network, schema, weig
 
 import opfit
 from opfit import OpfitError
-from opfit.api.check import load_pinned
+from opfit.api.loading import load_pinned
 from opfit.formats.tflite import schema as own_schema
 from opfit.formats.tflite.importer import CONVERTERS
 from opfit.formats.tflite.operators import register

@@ -7,7 +7,7 @@ import pytest
 from flatbuffers import flexbuffers
 from tflite_files import File, LiteRt, Subgraph, schema, weights
 
-from opfit.api.check import load_pinned
+from opfit.api.loading import load_pinned
 from opfit.runtime.runner import session_of
 
 F = np.float32

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Unpack
 
 from opfit.analysis.idioms import find_idioms
-from opfit.api.check import Pinning, load_pinned
+from opfit.api.loading import Pinning, load_pinned
 from opfit.errors import OpfitError, suggest
 from opfit.formats.onnx.pins import require_static
 from opfit.formats.onnx.save import save

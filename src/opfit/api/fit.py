@@ -13,8 +13,8 @@ import msgspec
 
 from opfit.api.assembly import Assembly, Variant, overall
 from opfit.api.blueprint import Blueprint
-from opfit.api.check import Pinning, images_for
 from opfit.api.delivery import joint_plan, require_dump_folder, write_folder, write_passes
+from opfit.api.loading import Pinning, images_for
 from opfit.api.record import checksums, write_record
 from opfit.api.recordings import unrunnable, with_recordings
 from opfit.api.sizes import sized

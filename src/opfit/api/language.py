@@ -13,7 +13,7 @@ from msgspec import structs
 
 from opfit.analysis.work import macs
 from opfit.api.blueprint import Blueprint
-from opfit.api.check import Pinning, load_pinned
+from opfit.api.loading import Pinning, load_pinned
 from opfit.api.sizes import choices
 from opfit.errors import OpfitError
 from opfit.folder.plan import describe

@@ -13,7 +13,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from opfit.api.blueprint import Blueprint
-from opfit.api.check import samples_for
+from opfit.api.loading import samples_for
 from opfit.ir.graph import Graph, Node, Value
 from opfit.rewrites.base import Rewrite
 from opfit.runtime.custom_ops import CustomOps, port

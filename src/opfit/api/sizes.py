@@ -13,7 +13,14 @@ from msgspec import structs
 
 from opfit.analysis.input_roles import role_of
 from opfit.api.blueprint import Blueprint
-from opfit.api.check import Pinning, images_for, load_pinned, pinned_inputs, samples_for, states_of
+from opfit.api.loading import (
+    Pinning,
+    images_for,
+    load_pinned,
+    pinned_inputs,
+    samples_for,
+    states_of,
+)
 from opfit.errors import OpfitError
 from opfit.evaluate.state import States, possible_states
 from opfit.formats.onnx.load import Model

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import fields, replace
 from typing import Any
 
-from opfit.api.check import Pinning
+from opfit.api.loading import Pinning
 from opfit.errors import OpfitError
 from opfit.samples.images import ImageOptions
 
