@@ -19,7 +19,7 @@ test: $(BIN)/opfit
 # The paths that every model takes. The other tests include opsets and kernels that these versions lack.
 test-lowest: $(LOWEST)/opfit
 	$(LOWEST)/pytest -q -n auto tests/cli tests/check/test_check.py tests/folder tests/legalize \
-		tests/evaluate tests/quantize tests/handoff/test_vendors.py \
+		tests/evaluation tests/quantize tests/handoff/test_vendors.py \
 		-k "not (published_schemas or writes_examples or rounding_is_that_of_onnxruntime)"
 
 $(LOWEST)/opfit: pyproject.toml requirements-lowest.txt

@@ -21,7 +21,7 @@ from pathlib import Path
 import numpy as np
 
 import opfit
-from opfit.evaluate.metrics import sqnr
+from opfit.evaluation.metrics import sqnr
 from opfit.session import Session
 
 CONTEXT, STEP, RATE = 64, 512, 16000

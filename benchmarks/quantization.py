@@ -30,7 +30,7 @@ import onnx
 from cases import Case, cases
 
 import opfit
-from opfit.evaluate.metrics import sqnr
+from opfit.evaluation.metrics import sqnr
 from opfit.formats.onnx.load import load
 from opfit.formats.onnx.pins import Pins
 from opfit.formats.onnx.save import save

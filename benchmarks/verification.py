@@ -13,7 +13,7 @@ import numpy as np
 from cases import Case, cases
 
 from opfit.analysis.work import macs
-from opfit.evaluate.metrics import sqnr
+from opfit.evaluation.metrics import sqnr
 from opfit.formats.onnx.load import load
 from opfit.formats.onnx.pins import Pins
 from opfit.ir.builder import Builder, rebuild

@@ -20,7 +20,7 @@ LAYERS = [
     {"folder"},
     {"specialize"},
     {"verify"},
-    {"evaluate"},
+    {"evaluation"},
     {"samples"},
     {"partition"},
     {"legalize"},

@@ -1,4 +1,4 @@
-"""Make ONNX models fit edge accelerators, and prove the result."""
+"""Make ONNX and TFLite models fit edge accelerators, and prove the result."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from opfit.api.check import check
     from opfit.api.diff import diff
+    from opfit.api.evaluate import evaluate
     from opfit.api.extract import extract
     from opfit.api.fit import fit
     from opfit.api.generate import generate
@@ -19,6 +20,7 @@ __all__ = [
     "OpfitError",
     "check",
     "diff",
+    "evaluate",
     "extract",
     "fit",
     "generate",
@@ -32,6 +34,7 @@ _HOMES = {
     "OpfitError": "opfit.errors",
     "check": "opfit.api.check",
     "diff": "opfit.api.diff",
+    "evaluate": "opfit.api.evaluate",
     "extract": "opfit.api.extract",
     "fit": "opfit.api.fit",
     "generate": "opfit.api.generate",

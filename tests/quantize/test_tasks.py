@@ -6,7 +6,6 @@ from models import normal
 from quantizing import Fitted, like, named
 
 import opfit
-from opfit.api.evaluate import evaluate
 from opfit.errors import OpfitError
 
 # An offset that is added and taken off again leaves the logits noisy, but their order mostly kept.
@@ -60,7 +59,7 @@ def test_evaluate_gives_the_figures_of_the_delivered_stages(tmp_path):
     fitted, fresh = noisy(tmp_path / "out", min_sqnr=0)
     expected, actual = (y.argmax(2).ravel() for y in fitted.outputs(fresh))
     labels = np.where(np.arange(400) < 100, (expected + 1) % 4, expected)
-    result = evaluate(fitted.folder, fresh, labels)
+    result = opfit.evaluate(fitted.folder, fresh, labels)
     assert result.task.agreement == np.mean(expected == actual) < 1
     assert (result.task.accuracy.exact, result.task.accuracy.quantized) == (
         0.75,
@@ -78,4 +77,4 @@ def test_what_has_no_meaning_is_refused(tmp_path):
         opfit.fit(model, "sima", folder, calibration=samples, labels=[0] * 16)
     opfit.fit(model, "sima", folder)
     with pytest.raises(OpfitError, match="only float stages"):
-        evaluate(folder, samples)
+        opfit.evaluate(folder, samples)

@@ -13,11 +13,11 @@ import numpy as np
 from opfit.api.generate import perplexity
 from opfit.api.run import run
 from opfit.errors import OpfitError
-from opfit.evaluate.evaluator import basis_of, evaluator_for
-from opfit.evaluate.measures import Tensors
-from opfit.evaluate.outputs import is_measurable
-from opfit.evaluate.padding import find_padding
-from opfit.evaluate.task_report import measure_task, require_classifier
+from opfit.evaluation.evaluator import basis_of, evaluator_for
+from opfit.evaluation.measures import Tensors
+from opfit.evaluation.outputs import is_measurable
+from opfit.evaluation.padding import find_padding
+from opfit.evaluation.task_report import measure_task, require_classifier
 from opfit.folder.execution import Executor
 from opfit.folder.plan import as_values, read_plan, samples_for_plan
 from opfit.formats.onnx.load import load

@@ -12,7 +12,7 @@ import numpy as np
 
 from opfit import shell
 from opfit.errors import OpfitError
-from opfit.evaluate.measures import token_losses
+from opfit.evaluation.measures import token_losses
 from opfit.folder.decoding import Decoding
 from opfit.folder.execution import Executor
 from opfit.folder.plan import as_values, read_plan, samples_for_plan

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from opfit.analysis.finite import guarded_inputs
 from opfit.errors import OpfitError
-from opfit.evaluate.state import States, find_states, possible_states
+from opfit.evaluation.state import States, find_states, possible_states
 from opfit.formats.hub import resolve
 from opfit.formats.onnx.load import Model, declared_inputs, load
 from opfit.formats.onnx.pins import Pins, pin

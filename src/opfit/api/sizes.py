@@ -22,7 +22,7 @@ from opfit.api.loading import (
     states_of,
 )
 from opfit.errors import OpfitError
-from opfit.evaluate.state import States, possible_states
+from opfit.evaluation.state import States, possible_states
 from opfit.formats.onnx.load import Model
 from opfit.formats.onnx.pins import Pins, require_static
 from opfit.formats.onnx.source import ModelLike

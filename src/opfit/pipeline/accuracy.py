@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from opfit.analysis.work import macs
-from opfit.evaluate.outputs import light_tail
-from opfit.evaluate.state import States
+from opfit.evaluation.outputs import light_tail
+from opfit.evaluation.state import States
 from opfit.ir.graph import Graph
 from opfit.pipeline.driver import Compiled, Job, Retry
 from opfit.pipeline.estimate import estimate

@@ -11,10 +11,10 @@ import numpy as np
 from msgspec import structs
 
 from opfit.errors import OpfitError
-from opfit.evaluate.evaluator import Evaluator
-from opfit.evaluate.measures import NextToken
-from opfit.evaluate.outputs import readout_of
-from opfit.evaluate.task_report import measure_task
+from opfit.evaluation.evaluator import Evaluator
+from opfit.evaluation.measures import NextToken
+from opfit.evaluation.outputs import readout_of
+from opfit.evaluation.task_report import measure_task
 from opfit.folder.decoding import Cache, Decoding
 from opfit.folder.execution import Executor
 from opfit.folder.plan import as_values

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, cast
 
-from opfit.evaluate.state import States
+from opfit.evaluation.state import States
 from opfit.folder.writer import write_stages
 from opfit.formats.onnx.load import Model
 from opfit.pipeline import options

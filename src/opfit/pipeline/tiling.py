@@ -13,7 +13,7 @@ from msgspec import structs
 
 from opfit.analysis.work import Sizes
 from opfit.errors import OpfitError
-from opfit.evaluate.evaluator import basis_of, evaluator_for
+from opfit.evaluation.evaluator import basis_of, evaluator_for
 from opfit.folder.execution import Tensors, in_tiles, tiles_of
 from opfit.ir.graph import FLOATS, Array, Graph, Node, Value
 from opfit.pipeline.parts import Built, Part, Settings

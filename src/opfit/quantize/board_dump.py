@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from opfit.errors import OpfitError
-from opfit.evaluate.metrics import cosine, sqnr
+from opfit.evaluation.metrics import cosine, sqnr
 from opfit.folder.plan import read_plan
 from opfit.formats.onnx.load import load
 from opfit.formats.onnx.source import open_model

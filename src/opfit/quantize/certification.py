@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from opfit.errors import OpfitError
-from opfit.evaluate.measures import OwnMetric
-from opfit.evaluate.state import feed_back
-from opfit.evaluate.task_report import measure_task, require_classifier
+from opfit.evaluation.measures import OwnMetric
+from opfit.evaluation.state import feed_back
+from opfit.evaluation.task_report import measure_task, require_classifier
 from opfit.quantize.config import Tensors
 from opfit.quantize.simulate.simulator import Simulator
 from opfit.results.quantization import Quantization

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Literal, TypeAlias, TypeVar, cast, get_args
 
 from opfit.errors import OpfitError, suggest
-from opfit.evaluate.state import States
+from opfit.evaluation.state import States
 from opfit.ir.graph import Array
 from opfit.progress import Progress
 from opfit.samples.labels import Labels

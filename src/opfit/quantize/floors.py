@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from opfit.evaluate.evaluator import Evaluator, student_t
-from opfit.evaluate.measures import Agreement, Task
-from opfit.evaluate.task_report import at_least
+from opfit.evaluation.evaluator import Evaluator, student_t
+from opfit.evaluation.measures import Agreement, Task
+from opfit.evaluation.task_report import at_least
 from opfit.quantize.config import QuantizationConfig, Tensors
 
 _LUCK = 1.3

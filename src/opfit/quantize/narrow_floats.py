@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from opfit.evaluate.evaluator import basis_of, evaluator_for
-from opfit.evaluate.outputs import is_measurable, watched_tensors
-from opfit.evaluate.padding import Padding, find_padding
+from opfit.evaluation.evaluator import basis_of, evaluator_for
+from opfit.evaluation.outputs import is_measurable, watched_tensors
+from opfit.evaluation.padding import Padding, find_padding
 from opfit.formats.onnx.source import Source, open_model
 from opfit.ir.builder import Builder
 from opfit.ir.graph import FLOAT32, Value

@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from opfit.analysis.work import macs
-from opfit.evaluate.evaluator import Evaluator
-from opfit.evaluate.outputs import is_measurable, light_tail, readout_of
+from opfit.evaluation.evaluator import Evaluator
+from opfit.evaluation.outputs import is_measurable, light_tail, readout_of
 from opfit.ir.builder import Builder, rebuild
 from opfit.ir.graph import FLOAT32, Array, Graph, Node, Origin, Value
 from opfit.quantize.config import QuantizationConfig, Tensors

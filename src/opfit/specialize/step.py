@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from opfit.analysis.work import macs
 from opfit.errors import OpfitError
-from opfit.evaluate.state import NEW_ROWS
+from opfit.evaluation.state import NEW_ROWS
 from opfit.formats.onnx.pins import require_static
 from opfit.ir.builder import Builder, rebuild
 from opfit.ir.graph import Graph, Node, Origin, Value

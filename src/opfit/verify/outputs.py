@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from opfit.evaluate.metrics import decibels, difference, sqnr
-from opfit.evaluate.readout import Readout
+from opfit.evaluation.metrics import decibels, difference, sqnr
+from opfit.evaluation.readout import Readout
 from opfit.ir.graph import Array
 from opfit.results.verification import EXACT_DB, Outcome, OutputCheck
 

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from msgspec.structs import replace
 
-from opfit.evaluate.metrics import sqnr
+from opfit.evaluation.metrics import sqnr
 from opfit.formats.tflite.imported import Imported
 from opfit.formats.tflite.source import Tensor
 from opfit.ir.builder import Builder, rebuild

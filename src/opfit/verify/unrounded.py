@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from opfit.analysis.qdq import paired_quantizer
-from opfit.evaluate.metrics import sqnr
+from opfit.evaluation.metrics import sqnr
 from opfit.ir.builder import Builder, rebuild
 from opfit.ir.graph import Array, Graph, Node, Value
 from opfit.runtime.runner import Tensors

@@ -12,7 +12,7 @@ import numpy as np
 
 from opfit.analysis.bounds import bounds
 from opfit.analysis.masks import LEAST_FILL, fill_holders
-from opfit.evaluate.outputs import light_tail
+from opfit.evaluation.outputs import light_tail
 from opfit.ir import params
 from opfit.ir.graph import FLOAT32, Array, Graph, Node, Value
 from opfit.ir.schemas import ELEMENTWISE, MOVERS, RESHAPES

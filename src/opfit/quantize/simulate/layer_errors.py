@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from opfit.evaluate.metrics import decibels, power
+from opfit.evaluation.metrics import decibels, power
 from opfit.quantize.config import Tensors
 from opfit.quantize.simulate.layers import Layer
 from opfit.quantize.simulate.simulation import Simulation

@@ -8,11 +8,11 @@ from functools import cached_property, partial
 import numpy as np
 
 from opfit.analysis.work import macs
-from opfit.evaluate.evaluator import Evaluator, basis_of, evaluator_for
-from opfit.evaluate.measures import OwnMetric, Task, TopOne
-from opfit.evaluate.outputs import watched_tensors
-from opfit.evaluate.padding import find_padding
-from opfit.evaluate.state import feed_back
+from opfit.evaluation.evaluator import Evaluator, basis_of, evaluator_for
+from opfit.evaluation.measures import OwnMetric, Task, TopOne
+from opfit.evaluation.outputs import watched_tensors
+from opfit.evaluation.padding import find_padding
+from opfit.evaluation.state import feed_back
 from opfit.ir.graph import Array, Graph, Value
 from opfit.partition.stages import Stage
 from opfit.quantize.calibrate.calibration import Calibration

@@ -6,9 +6,9 @@ from graphs import example_graph
 from models import normal
 
 from opfit.errors import OpfitError
-from opfit.evaluate.evaluator import Evaluator, student_t
-from opfit.evaluate.readout import WHOLE, Hints, Readout
-from opfit.evaluate.state import feed_back, find_states
+from opfit.evaluation.evaluator import Evaluator, student_t
+from opfit.evaluation.readout import WHOLE, Hints, Readout
+from opfit.evaluation.state import feed_back, find_states
 from opfit.verify.outputs import check_output
 
 

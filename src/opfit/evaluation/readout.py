@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opfit.evaluate.metrics import difference
-from opfit.evaluate.padding import Padding
+from opfit.evaluation.metrics import difference
+from opfit.evaluation.padding import Padding
 from opfit.ir.graph import Array
 
 WHOLE, FILLS = "the whole", "the fills"

@@ -8,12 +8,12 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from opfit.evaluate.measures import Runs, Task, TopOne
-from opfit.evaluate.metrics import decibels, joint_cosine
-from opfit.evaluate.outputs import readout_of
-from opfit.evaluate.padding import Padding
-from opfit.evaluate.readout import FILLS, WHOLE, Powers, Readout
-from opfit.evaluate.tasks import find_task
+from opfit.evaluation.measures import Runs, Task, TopOne
+from opfit.evaluation.metrics import decibels, joint_cosine
+from opfit.evaluation.outputs import readout_of
+from opfit.evaluation.padding import Padding
+from opfit.evaluation.readout import FILLS, WHOLE, Powers, Readout
+from opfit.evaluation.tasks import find_task
 from opfit.ir.graph import Array, Graph, Value
 from opfit.results.quantization import OutputAccuracy
 from opfit.results.verification import EXACT_DB

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from opfit.errors import OpfitError
-from opfit.evaluate.evaluator import student_t
-from opfit.evaluate.measures import Agreement, Decisions, Runs, Task, Tensors, TopOne
+from opfit.evaluation.evaluator import student_t
+from opfit.evaluation.measures import Agreement, Decisions, Runs, Task, Tensors, TopOne
 from opfit.results.quantization import Pair, TaskMeasure
 from opfit.samples.labels import Labels
 

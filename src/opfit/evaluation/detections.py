@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opfit.evaluate.measures import Task, Tensors
+from opfit.evaluation.measures import Task, Tensors
 from opfit.ir.graph import Array
 
 _LEAST_SCORE, _LEAST_OVERLAP = 0.25, 0.5

@@ -10,8 +10,8 @@ from typing import ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
-from opfit.evaluate.metrics import cosine
-from opfit.evaluate.padding import Padding
+from opfit.evaluation.metrics import cosine
+from opfit.evaluation.padding import Padding
 from opfit.ir.graph import Array
 from opfit.results.quantization import Pair
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import numpy as np
 
 from opfit.analysis.work import macs
-from opfit.evaluate.padding import Padding
-from opfit.evaluate.readout import Hints, Readout
+from opfit.evaluation.padding import Padding
+from opfit.evaluation.readout import Hints, Readout
 from opfit.ir.graph import FLOATS, Array, Graph, Node, Value
 from opfit.ir.schemas import RESHAPES
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from models import normal
 
-from opfit.evaluate.metrics import cosine, sqnr
+from opfit.evaluation.metrics import cosine, sqnr
 
 
 def test_the_ratio():

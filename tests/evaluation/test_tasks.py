@@ -5,10 +5,10 @@ import pytest
 from graphs import example_graph
 from models import normal
 
-from opfit.evaluate.detections import Detections
-from opfit.evaluate.measures import Decisions, Embedding, Masks, NextToken, Runs, TopOne
-from opfit.evaluate.task_report import at_least
-from opfit.evaluate.tasks import find_task
+from opfit.evaluation.detections import Detections
+from opfit.evaluation.measures import Decisions, Embedding, Masks, NextToken, Runs, TopOne
+from opfit.evaluation.task_report import at_least
+from opfit.evaluation.tasks import find_task
 from opfit.runtime.runner import session_of
 
 HEAD = "x[1,8] #w[8,20] #b[20] | "

@@ -9,10 +9,10 @@ import numpy as np
 
 from opfit.analysis.input_roles import role_of
 from opfit.analysis.work import macs
-from opfit.evaluate.detections import Detections
-from opfit.evaluate.measures import Decisions, Embedding, Masks, NextToken, Task, Tensors, TopOne
-from opfit.evaluate.outputs import light_tail
-from opfit.evaluate.padding import Padding
+from opfit.evaluation.detections import Detections
+from opfit.evaluation.measures import Decisions, Embedding, Masks, NextToken, Task, Tensors, TopOne
+from opfit.evaluation.outputs import light_tail
+from opfit.evaluation.padding import Padding
 from opfit.ir.graph import Array, Graph, Node, Value
 from opfit.ir.schemas import MOVERS
 
