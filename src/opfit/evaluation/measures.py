@@ -16,7 +16,7 @@ from opfit.ir.graph import Array
 from opfit.results.quantization import Pair
 
 Tensors: TypeAlias = Mapping[str, Array]
-_RIVALS, _MOST_ROWS, _NEIGHBOURS = 8, 512, 5
+_RIVALS, _FEW_SAMPLES, _MOST_ROWS, _NEIGHBOURS = 8, 128, 512, 5
 
 
 class Runs(NamedTuple):
@@ -91,7 +91,7 @@ class TopOne(Task):
             np.concatenate([self._rows({}, each) for each in side])
             for side in (runs.references, runs.results, [*runs.references, *others])
         )
-        if len(exact) != counted.samples or not 1 < len(exact) <= _MOST_ROWS:
+        if len(exact) != counted.samples or not 1 < len(exact) <= _FEW_SAMPLES:
             return counted
         if more.min() >= 0 and more.max() <= 1:  # Errors add to logits, and scale probabilities.
             exact, rounded, more = (np.log(np.maximum(x, 2**-9)) for x in (exact, rounded, more))

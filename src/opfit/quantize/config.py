@@ -25,6 +25,7 @@ RangeMethod: TypeAlias = Literal["mse", "minmax", "percentile"]
 _T = TypeVar("_T")
 _STEERING_PROBES = 3
 _USUAL_DOUBT_DB = 2.0
+_USUAL_TASK_DB = 12.0  # Where the search starts for a floor on the task's own measure.
 GPTQ, CORRECT_BIAS = "compensate-rounding", "correct-bias"
 ROUNDING_STEPS = {
     GPTQ: "Each weight's rounding error is moved onto others (GPTQ).",
@@ -75,7 +76,8 @@ class QuantizationConfig:
     @property
     def noise_budget(self) -> float:
         """The share of the signal that noise may have, for the floor to be met with confidence."""
-        return float(10 ** (-(self.min_sqnr + _USUAL_DOUBT_DB + self.extra_margin) / 10))
+        floor = self.min_sqnr if self.min_agreement is None else max(self.min_sqnr, _USUAL_TASK_DB)
+        return float(10 ** (-(floor + _USUAL_DOUBT_DB + self.extra_margin) / 10))
 
     def remembered(self, key: Hashable, measure: Callable[[], _T]) -> _T:
         """What the float model gives on these samples. Exact passes leave it true."""

@@ -43,8 +43,8 @@ def _lower_ends(
 
 def _spare_for_task(floor: float, task: Task, agreement: Agreement, margin: float) -> float:
     # Counted answers keep an error even when all agree, which no promotion would shrink.
-    luck = min(_LUCK * agreement.error, abs(1 - agreement.expected) / 2)
-    low = at_least(agreement) - luck
+    luck = min(_LUCK * agreement.error / 2, abs(1 - agreement.expected) / 2)
+    low = at_least(agreement._replace(measured=agreement.expected)) - luck
     if max(floor, low) >= 1:  # The user's own metric may have any scale.
         return math.copysign(_BLIND_STEP_DB, low - floor - margin * agreement.error)
     margin *= agreement.measured < 1 or agreement.expected < 1
