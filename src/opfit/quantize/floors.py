@@ -47,5 +47,6 @@ def _spare_for_task(floor: float, task: Task, agreement: Agreement, margin: floa
     low = at_least(agreement._replace(measured=agreement.expected)) - luck
     if max(floor, low) >= 1:  # The user's own metric may have any scale.
         return math.copysign(_BLIND_STEP_DB, low - floor - margin * agreement.error)
-    margin *= agreement.measured < 1 or agreement.expected < 1
+    if min(agreement.measured, agreement.expected) >= 1:
+        margin = 0  # Nothing is left to gain.
     return task.decibels_per_decade * math.log10((1 - floor) / (1 - low)) - margin

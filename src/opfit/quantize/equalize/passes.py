@@ -66,12 +66,12 @@ def add_channel_scales(stages: Sequence[Stage], config: QuantizationConfig) -> G
     borders = [scale for graph in gated.values() for scale in _border_scales(graph, config)]
     full = _with_scales(simulator, gates + borders)
     profile = _profile(simulator, [*gated.values(), *full.values()])
-    useful, noise = set[str](), 0.0
+    useful, names, noise = set[str](), {scale.name for scale in borders}, 0.0
     for graph in full.values():
         equalization = _equalization(graph, profile, config)
         equalization.sweep(HEURISTICS.worth_a_gain * min(config.noise_budget, _GOOD_NOISE))
         useful.update(form.weight.name for form in equalization.scaled)
-        names = {scale.name for scale in borders}
+
         for region, (before, after) in equalization.noises.items():
             is_border = any(form.weight.name in names for form in (*region.sources, *region.sinks))
             noise += before if is_border else after
@@ -118,9 +118,8 @@ def _equalization(graph: Graph, profile: Profile, config: QuantizationConfig) ->
 
 
 def _with_scales(simulator: Simulator, scales: Collection[ChannelScale]) -> Graphs:
-    takes = simulator.precisions[
-        0
-    ].takes_well  # On a slow engine, a gain costs more than it spares.
+    """But for those that would run on a slow engine, where a gain costs more than it spares."""
+    takes = simulator.precisions[0].takes_well
     return {index: insert_scales(graph, scales, takes) for index, graph in simulator.graphs.items()}
 
 
