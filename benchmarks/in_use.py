@@ -91,7 +91,7 @@ def decode(setting: str, out: Path, folder: Path, text: Path, unseen: Path) -> s
     if result.failure:
         return f"{result.failure} ({cost})"
     found = opfit.evaluate(out, unseen).perplexity
-    return f"{found.float:.2f} in float, {found.quantized:.2f} quantized; {cost}"
+    return f"{found.exact:.2f} in float, {found.quantized:.2f} quantized; {cost}"
 
 
 JOBS = {
