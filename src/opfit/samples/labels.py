@@ -16,6 +16,7 @@ from opfit.errors import OpfitError, suggest
 from opfit.ir.graph import Array
 from opfit.samples import arrays
 from opfit.samples.reader import Samples
+from opfit.samples.text import read_text
 
 LabelsLike: TypeAlias = str | os.PathLike[str] | Sequence[int] | Array
 _NUMBER = re.compile(r"[+-]?\d+(\.\d*)?(e[+-]?\d+)?", re.IGNORECASE)
@@ -139,14 +140,7 @@ def _from_table(path: Path, samples: Samples) -> Labels:
 
 
 def _rows(path: Path) -> list[list[str]]:
-    try:
-        text = path.read_text("utf-8-sig")
-    except OSError as error:
-        raise OpfitError(f"Cannot read {str(path)!r}: {error.strerror}.", _FORMS) from None
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise OpfitError(f"{str(path)!r} is not UTF-8 text.", "Save it as UTF-8.")
+    text = read_text(path, _FORMS)
     lines = [line for line in text.splitlines() if line.strip(" \t,;\xa0") and line[0] != "#"]
     if delimiter := next((mark for mark in "\t;," if lines and mark in lines[-1].strip()), None):
         rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)

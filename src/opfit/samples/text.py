@@ -36,7 +36,7 @@ class Tokenizer:
                 "Reading text takes the package tokenizers.", "Run: pip install 'opfit[text]'"
             ) from None
         self.path, shown = Path(path), repr(os.fspath(path))
-        text = _read(self.path, _GIVE_TOKENIZER)
+        text = read_text(self.path, _GIVE_TOKENIZER)
         try:
             settings = {**json.loads(text), "padding": None, "truncation": None}
             loaded = tokenizers.Tokenizer.from_str(json.dumps(settings))
@@ -73,7 +73,7 @@ def is_text(given: object) -> bool:
 
 def read_lines(path: str | os.PathLike[str]) -> list[str]:
     """Those that are not blank."""
-    text = _read(Path(path), "Give a text file with one sample a line.")
+    text = read_text(Path(path), "Give a text file with one sample a line.")
     if not (lines := [line.strip() for line in text.split("\n") if line.strip()]):
         raise OpfitError(f"{os.fspath(path)!r} holds no text.", "Give one sample a line.")
     return lines
@@ -126,7 +126,7 @@ def tokens_input(declared: Mapping[str, Value]) -> str:
     return found[0]
 
 
-def _read(path: Path, next_step: str) -> str:
+def read_text(path: Path, next_step: str) -> str:
     try:
         text = path.read_text("utf-8-sig")
     except OSError as error:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from opfit.formats.tflite.layout import stored_order
 from opfit.formats.tflite.model import Tensor
 from opfit.handoff.tflite.emitter import Emitter, constant, form_of, tensor
 from opfit.handoff.tflite.kernels import integer_forms
@@ -73,18 +74,10 @@ class Exporter(Expander):
 
     def order_of(self, value: Value) -> list[int]:
         """The order in which a value can be read without moving it, if there is one."""
-        order = list(range(value.rank))
         if value.constant:
-            return order
+            return list(range(value.rank))
         stored, view = self._held[value]
-        permutation = view.as_permutation(stored.shape)
-        if permutation and tuple(stored.shape[axis] for axis in permutation) == value.shape:
-            return [int(axis) for axis in np.argsort(permutation)]
-        groups = view.grouped(value.shape)
-        if groups is None or any(len(group) > 1 for group in groups):
-            return order
-        long = sorted((axis for axis in order if groups[axis]), key=lambda a: -groups[a][0].stride)
-        return [long.pop(0) if groups[axis] else axis for axis in order]
+        return stored_order(view, stored.shape)
 
     def read(self, value: Value, order: Order, form: Encoding | DType | None = None) -> Tensor:
         """By default in the form that the value has."""
